@@ -1,0 +1,52 @@
+"""Forward mode from a reverse-mode rule."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from refgrad.core.dtypes import is_inexact
+from refgrad.core.partition import partition
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def with_jvp(function: Callable[P, R]) -> Callable[P, R]:
+    """`function` with the same gradient rule, also usable under `jax.jvp` and `jax.jacfwd`.
+
+    The tangent is the transpose of the backward rule, so that must be linear in the cotangent by
+    its structure. JAX raises an error if it is not.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        traced, rebuild = partition((args, kwargs), lambda x: isinstance(x, jax.core.Tracer))
+
+        def call(traced: list[Any]) -> R:
+            args, kwargs = rebuild(traced)
+            return function(*args, **kwargs)
+
+        differentiable = jax.custom_jvp(call)
+        differentiable.defjvp(lambda xs, ts: _push_forward(call, *xs, *ts))
+        return differentiable(traced)
+
+    return wrapped
+
+
+def _push_forward(call: Callable[[list], Any], arrays: list, tangents: list) -> tuple[Any, Any]:
+    floats, with_floats = partition(arrays, is_inexact)
+
+    def float_results(floats: list) -> tuple[list, Any]:
+        result = call(with_floats(floats))
+        return partition(result, is_inexact)[0], result
+
+    outputs, pull_back, result = jax.vjp(float_results, floats, has_aux=True)
+    moved = [t for x, t in zip(arrays, tangents) if is_inexact(x)]
+    (pushed,) = jax.linear_transpose(pull_back, outputs)((moved,))
+    supply = iter(pushed)
+    return result, jax.tree.map(
+        lambda y: next(supply) if is_inexact(y) else np.zeros(y.shape, jax.dtypes.float0), result
+    )

@@ -1,0 +1,24 @@
+"""The annotations that tell the engine what each parameter of an op or a rule is."""
+
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+DISCRETE = "discrete"
+
+IntArray: TypeAlias = Annotated[ArrayLike, DISCRETE]
+"""Indices or labels: traced, but never promoted or differentiated."""
+
+BoolArray: TypeAlias = Annotated[ArrayLike, DISCRETE]
+"""A mask: traced, but never promoted or differentiated."""
+
+KeyArray: TypeAlias = Annotated[Array, DISCRETE]
+"""A random key."""
+
+Shaped: TypeAlias = jax.ShapeDtypeStruct
+"""In a rule, an operand of which only the shape and dtype are needed, so that it is not saved."""
+
+Axis: TypeAlias = int | Sequence[int] | None

@@ -1,0 +1,1 @@
+"""Formulas and tuned kernels that the rules are built from."""

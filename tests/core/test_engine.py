@@ -1,0 +1,104 @@
+import inspect
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from refgrad.core import Array, Axis, IntArray, Shaped, op, rule, with_jvp
+
+
+@op(cases=[])
+def plain_scale(x: Array, factor: Array = 2.0, bias: Array | None = None) -> Array:
+    return x * factor if bias is None else x * factor + bias
+
+
+@rule(plain_scale)
+def scale(g, x, factor):
+    return g * factor, g * x, g
+
+
+@op(cases=[])
+def plain_total(x: Array, axis: Axis = None) -> Array:
+    return jnp.sum(x, axis, keepdims=True)
+
+
+@rule(plain_total)
+def total(g, x: Shaped):
+    return jnp.broadcast_to(g, x.shape)
+
+
+@op(cases=[])
+def plain_pick(arrays: Sequence[Array], index: IntArray) -> tuple[Array, Array]:
+    return jnp.stack(arrays)[index], jnp.asarray(index) + 1
+
+
+@rule(plain_pick, forward=lambda arrays, index: (plain_pick(arrays, index), index))
+def pick(g, arrays: Sequence[Shaped], saved):
+    return [jnp.where(saved == i, g[0], 0) for i in range(len(arrays))]
+
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def test_the_signature_is_kept():
+    assert inspect.signature(scale) == inspect.signature(plain_scale.forward)
+
+
+def test_broadcast_cotangents_are_summed():
+    _, pull = jax.vjp(scale, X, jnp.ones((2, 1)), jnp.ones(3))
+    dx, dfactor, dbias = pull(X)
+    np.testing.assert_array_equal(dx, X)
+    np.testing.assert_array_equal(dfactor, [[5], [50]])
+    np.testing.assert_array_equal(dbias, [3, 5, 7])
+
+
+def test_half_types_accumulate_in_float32():
+    x = jnp.ones(1000, jnp.bfloat16)
+    y, pull = jax.vjp(scale, x, x[0])
+    assert y.dtype == pull(x)[1].dtype == jnp.bfloat16
+    assert pull(x)[1] == 1000
+
+
+@pytest.mark.parametrize("x", [1.0, 1, X, X.astype(np.int32), X.astype(np.float16)])
+@pytest.mark.parametrize("factor", [2, 2.0, 2j, np.float32(2), jnp.bfloat16(2)])
+def test_promotion_is_jaxs(x, factor):
+    assert jax.typeof(scale(x, factor)) == jax.typeof(jnp.multiply(x, factor))
+
+
+def test_a_real_operand_gets_a_real_cotangent():
+    assert jax.grad(lambda x: scale(x, 2 + 3j).imag)(1.0) == 3
+
+
+def test_only_what_the_rule_names_is_saved():
+    _, pull = jax.vjp(total, jnp.ones(1000))
+    assert sum(x.size for x in jax.tree.leaves(pull)) == 0
+
+
+def test_options_may_be_lists():
+    assert total(X, [0, 1]) == total(X, axis=np.array([0, 1])) == 15
+
+
+def test_errors_name_the_op():
+    with pytest.raises(ValueError, match=r"plain_total: axis 2 is out of bounds"):
+        total(X, 2)
+    with pytest.raises(TypeError, match="axis is a static option"):
+        jax.jit(total)(X, 0)
+
+
+def test_sequences_indices_and_a_tuned_forward():
+    gradient = jax.vmap(jax.grad(lambda xs, i: pick(xs, i)[0]), (None, 0))
+    np.testing.assert_array_equal(gradient([1.0, 2.0], jnp.array([1, 0])), [[0, 1], [1, 0]])
+
+
+def test_forward_mode_and_second_order():
+    np.testing.assert_array_equal(jax.jacfwd(with_jvp(scale))(X[0], 3.0), 3 * np.eye(3))
+    assert jax.jit(jax.jacfwd(lambda x, i: with_jvp(pick)([x, 2 * x], i)[0]))(1.0, 1) == 2
+    assert jax.hessian(lambda x: scale(x, x))(1.0) == 2
+    assert jax.grad(jax.grad(jax.checkpoint(lambda x: scale(x, x))))(1.0) == 2
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        assert jax.jit(jax.grad(lambda x: scale(x, x)))(np.float16(3)) == 6
