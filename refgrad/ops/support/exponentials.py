@@ -1,0 +1,46 @@
+"""Softmax and its logarithms. An entry is masked if it is `-inf` or `where` is false there."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from refgrad.core import Axis, BoolArray
+
+
+def masked(x: Array, where: BoolArray | None, fill: float = -jnp.inf) -> Array:
+    """`x`, with `fill` where `where` is false."""
+    return x if where is None else jnp.where(where, x, fill)
+
+
+def peak(x: Array, axis: Axis) -> Array:
+    """The largest real part along `axis`, kept finite so that subtracting it makes no NaN."""
+    limit = jnp.finfo(x.dtype).max
+    largest = jnp.max(x.real, axis, keepdims=True, initial=-jnp.inf)
+    return lax.stop_gradient(jnp.clip(largest, -limit, limit)).astype(x.dtype)
+
+
+def nonzero(total: Array) -> Array:
+    """`total`, with 1 in place of the 0 of a fully masked row."""
+    return jnp.where(total == 0, 1, total)
+
+
+def softmax(x: Array, axis: Axis = -1, where: BoolArray | None = None) -> Array:
+    """0 at a masked entry, and so throughout a fully masked row."""
+    x = masked(x, where)
+    weights = jnp.exp(x - peak(x, axis))
+    return weights / nonzero(jnp.sum(weights, axis, keepdims=True))
+
+
+def log_softmax(x: Array, axis: Axis = -1, where: BoolArray | None = None) -> Array:
+    """`-inf` at a masked entry, and so throughout a fully masked row."""
+    x = masked(x, where)
+    shifted = x - peak(x, axis)
+    total = jnp.sum(jnp.exp(shifted), axis, keepdims=True)
+    return jnp.where(total == 0, -jnp.inf, shifted - jnp.log(nonzero(total)))
+
+
+def logsumexp(x: Array, axis: Axis = -1, where: BoolArray | None = None) -> Array:
+    """With the reduced axes kept, and `-inf` for a fully masked row."""
+    x = masked(x, where)
+    shift = peak(x, axis)
+    total = jnp.sum(jnp.exp(x - shift), axis, keepdims=True)
+    return jnp.where(total == 0, -jnp.inf, shift + jnp.log(nonzero(total)))
