@@ -1,1 +1,148 @@
-"""To be written."""
+"""Rules of the activation functions."""
+
+import jax.numpy as jnp
+
+from refgrad.core import Array, rule, sum_to
+from refgrad.ops import activation as ops
+from refgrad.ops.support import sigmoids
+from refgrad.rules.support import gates
+from refgrad.rules.support.piecewise import hinged, passed
+
+Pair = tuple[Array, Array]
+
+
+@rule(ops.relu)
+def relu(g: Array, result: Array) -> Array:
+    """From the result, which the next layer keeps anyway."""
+    return passed(g, result > 0, result)
+
+
+@rule(ops.sigmoid)
+def sigmoid(g: Array, x: Array) -> Array:
+    """From `x`: `y * (1 - y)` loses every digit in the right tail."""
+    e = sigmoids.decay(x)
+    return g * (e / jnp.square(1 + e))
+
+
+@rule(ops.silu)
+def silu(g: Array, x: Array) -> Array:
+    return g * gates.silu_slope(x)
+
+
+@rule(ops.relu6)
+def relu6(g: Array, result: Array) -> Array:
+    return passed(g, (result > 0) & (result < 6), result)
+
+
+@rule(ops.leaky_relu)
+def leaky_relu(g: Array, x: Array, negative_slope: Array) -> Pair:
+    return _leaky(g, x, negative_slope)
+
+
+@rule(ops.prelu)
+def prelu(g: Array, x: Array, alpha: Array, axis: int) -> Pair:
+    slopes = ops.per_channel(alpha, x.shape, axis)
+    by_x, by_slopes = _leaky(g, x, slopes)
+    return by_x, sum_to(by_slopes, slopes.shape).reshape(alpha.shape)
+
+
+@rule(ops.elu)
+def elu(g: Array, x: Array, alpha: Array) -> Pair:
+    return g * _elu_slope(x, alpha, 1), g * jnp.expm1(_left_of_zero(x))
+
+
+@rule(ops.celu)
+def celu(g: Array, x: Array, alpha: Array) -> Pair:
+    u = _left_of_zero(x) / alpha
+    return g * jnp.exp(u), g * gates.celu_alpha_slope(u)
+
+
+@rule(ops.selu)
+def selu(g: Array, x: Array) -> Array:
+    return g * _elu_slope(x, ops.SELU_SCALE * ops.SELU_ALPHA, ops.SELU_SCALE)
+
+
+@rule(ops.gelu)
+def gelu(g: Array, x: Array, approximate: bool) -> Array:
+    if not approximate:
+        return g * gates.exact_gelu_slope(x)
+    x = sigmoids.bounded(x)
+    cubic = ops.GELU_CUBIC * x * x
+    return g * gates.gated_slope(x * (ops.GELU_LINEAR + cubic), x * (ops.GELU_LINEAR + 3 * cubic))
+
+
+@rule(ops.mish)
+def mish(g: Array, x: Array) -> Array:
+    """With `q = sigmoid(-x)`, `tanh(softplus(x))` is `sigmoid(x) * (1 + q) / (1 + q**2)`."""
+    q = sigmoids.sigmoid(-x)
+    damping = 1 / (1 + q * q)
+    factor = (1 + q + 4 * sigmoids.bounded(x) * q * q * damping) * damping
+    return g * sigmoids.times_sigmoid(factor, x)
+
+
+@rule(ops.log_sigmoid)
+def log_sigmoid(g: Array, x: Array) -> Array:
+    return g * sigmoids.sigmoid(-x)
+
+
+@rule(ops.softplus)
+def softplus(g: Array, x: Array) -> Array:
+    return g * sigmoids.sigmoid(x)
+
+
+@rule(ops.soft_sign)
+def soft_sign(g: Array, x: Array) -> Array:
+    shrink = 1 / (1 + jnp.abs(x))
+    if jnp.iscomplexobj(x):
+        return (g - (g * x * shrink).real * jnp.sign(x).conj()) * shrink
+    return g * shrink * shrink
+
+
+@rule(ops.hard_tanh)
+def hard_tanh(g: Array, result: Array) -> Array:
+    return passed(g, jnp.abs(result) < 1, result)
+
+
+@rule(ops.hard_sigmoid)
+def hard_sigmoid(g: Array, x: Array) -> Array:
+    return passed(g / 6, jnp.abs(x) < 3, x)
+
+
+@rule(ops.hard_silu)
+def hard_silu(g: Array, x: Array) -> Array:
+    return passed(g * jnp.where(jnp.abs(x) < 3, (x + 1.5) / 3, 1), x > -3, x)
+
+
+@rule(ops.glu)
+def glu(g: Array, x: Array, axis: int) -> Array:
+    value, gate = jnp.split(x, 2, axis)
+    by_gate = g * gates.times_sigmoid_slope(value, gate)
+    return jnp.concatenate([g * sigmoids.sigmoid(gate), by_gate], axis)
+
+
+@rule(ops.swiglu)
+def swiglu(g: Array, gate: Array, value: Array) -> Pair:
+    return g * gates.silu_slope(gate, value), g * sigmoids.silu(gate)
+
+
+def _dropout_forward(x: Array, key: Array, rate: float, broadcast_dims: tuple[int, ...]) -> Pair:
+    kept = ops.dropout_mask(x.shape, key, rate, broadcast_dims)
+    return ops.rescaled(x, kept, rate), kept
+
+
+@rule(ops.dropout, forward=_dropout_forward)
+def dropout(g: Array, saved: Array, rate: float) -> Array:
+    return ops.rescaled(g, saved, rate)
+
+
+def _left_of_zero(x: Array) -> Array:
+    return jnp.where(x > 0, 0, x)
+
+
+def _leaky(g: Array, x: Array, slope: Array) -> Pair:
+    return g * hinged(x, slope, 1), g * _left_of_zero(x)
+
+
+def _elu_slope(x: Array, left: Array | float, right: float) -> Array:
+    root = jnp.exp(_left_of_zero(x) / 2)  # exp(x) may underflow where its product does not
+    return hinged(x, left * root * root, right)
