@@ -1,1 +1,86 @@
-"""To be written."""
+"""Gradients of the sums of products."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import DotDimensionNumbers, Precision, PrecisionLike
+
+from refgrad.core import Array, rule, sum_to
+from refgrad.ops import contraction as ops
+from refgrad.rules.support import products
+
+
+@rule(ops.matmul)
+def matmul(g: Array, a: Array, b: Array, precision: PrecisionLike) -> tuple[Array, ...]:
+    return products.of_matmul(g, a, b, precision)
+
+
+@rule(ops.dense)
+def dense(g: Array, x: Array, w: Array, precision: PrecisionLike) -> tuple[Array, ...]:
+    g_product = sum_to(g, jax.eval_shape(jnp.matmul, x, w).shape)
+    return *products.of_matmul(g_product, x, w, precision), g
+
+
+@rule(ops.bias_add)
+def bias_add(g: Array, axis: int) -> tuple[Array, Array]:
+    along_axis = [1] * g.ndim
+    along_axis[axis] = g.shape[axis]
+    return g, sum_to(g, along_axis).ravel()
+
+
+@rule(ops.dot_general)
+def dot_general(
+    g: Array,
+    lhs: Array,
+    rhs: Array,
+    dimension_numbers: DotDimensionNumbers,
+    precision: PrecisionLike,
+) -> tuple[Array, ...]:
+    return products.of_dimension_numbers(g, lhs, rhs, dimension_numbers, precision)
+
+
+@rule(ops.einsum)
+def einsum(
+    g: Array, subscripts: str, operands: Sequence[Array], precision: PrecisionLike
+) -> tuple[Array, ...]:
+    return products.of_subscripts(g, subscripts, operands, precision)
+
+
+@rule(ops.tensordot)
+def tensordot(
+    g: Array, a: Array, b: Array, axes: Any, precision: PrecisionLike
+) -> tuple[Array, ...]:
+    of_a, of_b = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    summed = [int(i) % a.ndim for i in np.ravel(of_a)], [int(i) % b.ndim for i in np.ravel(of_b)]
+    return products.of_dimension_numbers(g, a, b, (summed, ((), ())), precision)
+
+
+@rule(ops.outer)
+def outer(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    g_a, g_b = products.of_subscripts(g, "i,j->ij", (a.ravel(), b.ravel()), Precision.HIGHEST)
+    return g_a.reshape(a.shape), g_b.reshape(b.shape)
+
+
+@rule(ops.kron)
+def kron(g: Array, a: Array, b: Array) -> tuple[Array, ...]:
+    """An outer product, whose axes alternate between `a` and `b` and are merged in pairs."""
+    of_a, of_b = tuple(range(-2 * a.ndim, 0, 2)), tuple(range(1 - 2 * b.ndim, 0, 2))
+    sizes = dict(sorted(zip(of_a + of_b, a.shape + b.shape)))
+    blocks = products.Term(g.reshape(list(sizes.values())), tuple(sizes))
+    terms = [products.Term(a, of_a), products.Term(b, of_b)]
+    return products.of_terms(blocks, terms, Precision.HIGHEST)
+
+
+@rule(ops.cross)
+def cross(
+    g: Array, a: Array, b: Array, axisa: int, axisb: int, axisc: int, axis: int | None
+) -> tuple[Array, Array]:
+    """The triple product is cyclic: `g . (a x b) = a . (b x g) = b . (g x a)`."""
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    # Counted from the end, an operand's axis keeps its place when the operand is broadcast.
+    axisa, axisb = axisa % a.ndim - a.ndim, axisb % b.ndim - b.ndim
+    return jnp.cross(b, g, axisb, axisc, axisa), jnp.cross(g, a, axisc, axisa, axisb)

@@ -1,1 +1,186 @@
-"""To be written."""
+"""Gradients of the indexing ops: a read's is a write, and a write's is a read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.lax import ScatterDimensionNumbers
+
+from refgrad.core import Array, Shaped, rule
+from refgrad.ops import indexing as ops
+from refgrad.ops.support import knots, windows
+from refgrad.ops.support.knots import End
+from refgrad.ops.support.windows import Mode
+from refgrad.rules.support import ranking
+from refgrad.rules.support.placement import added_along, added_at, spread, summed_into
+from refgrad.rules.support.slopes import slopes_at
+
+
+@rule(ops.take)
+def take(
+    g: Array, a: Shaped, indices: Array, axis: int | None, mode: str | None, unique_indices: bool
+) -> Array:
+    size, axis = (a.size, 0) if axis is None else (a.shape[axis], axis % a.ndim)
+    indices = indices.astype(jnp.int32) if indices.itemsize < 4 else indices
+    return added_at(
+        g,
+        indices % max(size, 1) if mode == "wrap" else indices,
+        axis,
+        size,
+        mode="clip" if mode == "clip" else "drop",
+        wrap_negative_indices=mode != "clip",
+        unique_indices=unique_indices and mode in (None, "fill"),
+    ).reshape(a.shape)
+
+
+@rule(ops.gather_nd)
+def gather_nd(g: Array, data: Shaped, indices: Array, batch_dims: int, mode: Mode) -> Array:
+    index = windows.tuple_index(data.shape, indices, batch_dims)
+    return summed_into(data.shape, index, g, mode=mode)
+
+
+@rule(ops.strided_slice)
+def strided_slice(
+    g: Array,
+    data: Shaped,
+    begin: Sequence[int],
+    end: Sequence[int],
+    strides: Sequence[int] | None,
+    axes: Sequence[int] | None,
+    slice_mode: str,
+) -> Array:
+    return spread(g, windows.slices(data.shape, begin, end, strides, axes, slice_mode), data.shape)
+
+
+@rule(ops.take_along_axis)
+def take_along_axis(
+    g: Array, arr: Shaped, indices: Array, axis: int | None, mode: Mode, wrap_negative_indices: bool
+) -> Array:
+    shape, axis = ((arr.size,), 0) if axis is None else (arr.shape, axis)
+    mode = "drop" if mode == "one_hot" else mode
+    return added_along(
+        g, indices, axis, shape, mode=mode, wrap_negative_indices=wrap_negative_indices
+    ).reshape(arr.shape)
+
+
+@rule(ops.dynamic_slice)
+def dynamic_slice(
+    g: Array, operand: Shaped, start_indices: Any, allow_negative_indices: Any
+) -> Array:
+    zeros = jnp.zeros_like(g, shape=operand.shape)
+    return lax.dynamic_update_slice(
+        zeros, g, start_indices, allow_negative_indices=allow_negative_indices
+    )
+
+
+@rule(ops.dynamic_update_slice)
+def dynamic_update_slice(
+    g: Array, update: Shaped, start_indices: Any, allow_negative_indices: Any
+) -> tuple[Array, Array]:
+    block = {"start_indices": start_indices, "allow_negative_indices": allow_negative_indices}
+    return (
+        lax.dynamic_update_slice(g, jnp.zeros_like(g, shape=update.shape), **block),
+        lax.dynamic_slice(g, slice_sizes=update.shape, **block),
+    )
+
+
+@rule(ops.scatter_add)
+def scatter_add(
+    g: Array,
+    scatter_indices: Array,
+    updates: Shaped,
+    dimension_numbers: ScatterDimensionNumbers,
+    mode: Mode,
+) -> tuple[Array, Array]:
+    return g, windows.read_back(g, scatter_indices, updates.shape, dimension_numbers, mode, 0)
+
+
+@rule(ops.scatter_set)
+def scatter_set(
+    g: Array,
+    scatter_indices: Array,
+    updates: Shaped,
+    dimension_numbers: ScatterDimensionNumbers,
+    mode: Mode,
+) -> tuple[Array, Array]:
+    layout = scatter_indices, updates.shape, dimension_numbers, mode
+    written, wins = windows.last_writers(g.shape, *layout)
+    return jnp.where(written, 0, g), jnp.where(wins, windows.read_back(g, *layout, 0), 0)
+
+
+def _of_segments(x: Array, segment_ids: Array, mode: Mode) -> Array:
+    """For each id its segment's row of `x`, and zeros if it was dropped."""
+    if x.size == 0:
+        return jnp.zeros_like(x, shape=segment_ids.shape + x.shape[1:])
+    return x.at[segment_ids].get(mode=mode or "fill", fill_value=0, wrap_negative_indices=False)
+
+
+@rule(ops.segment_sum)
+def segment_sum(g: Array, segment_ids: Array, mode: Mode) -> Array:
+    return _of_segments(g, segment_ids, mode)
+
+
+@rule(ops.segment_max)
+def segment_max(g: Array, data: Array, result: Array, segment_ids: Array, mode: Mode) -> Array:
+    is_top = (data == _of_segments(result, segment_ids, mode)) & (data > -jnp.inf)
+    count = ops.segment_sum(is_top.astype(g.dtype), segment_ids, len(result), mode=mode)
+    share = g / jnp.where(jnp.isnan(result), jnp.nan, jnp.maximum(count, 1))
+    return jnp.where(is_top | jnp.isnan(data), _of_segments(share, segment_ids, mode), 0)
+
+
+def _sort_and_save(
+    a: Array, axis: int | None, kind: None, order: None, descending: bool
+) -> tuple[Array, Array]:
+    lines = a.ravel() if axis is None else jnp.moveaxis(a, axis, -1)
+    sources = ranking.ascending(lines)
+    sources = jnp.flip(sources, -1) if descending else sources
+    result = jnp.take_along_axis(lines, sources, -1, "promise_in_bounds")
+    return jnp.moveaxis(result, -1, axis or 0), sources
+
+
+@rule(ops.sort, forward=_sort_and_save)
+def sort(g: Array, a: Shaped, axis: int | None, saved: Array) -> Array:
+    lines = added_along(jnp.moveaxis(g, axis or 0, -1), saved, -1, saved.shape)
+    return jnp.moveaxis(lines, -1, axis or 0).reshape(a.shape)
+
+
+@rule(ops.top_k)
+def top_k(g: tuple[Array, Any], a: Shaped, axis: int, result: tuple[Array, Array]) -> Array:
+    return added_along(g[0], result[1], axis, a.shape)
+
+
+def _interp_and_save(
+    x: Array, xp: Array, fp: Array, left: End, right: End, period: Array | None
+) -> tuple[Array, Array]:
+    table = knots.table(x, xp, fp, left, right, period)
+    intervals = table.intervals()
+    return table.evaluate(intervals), intervals
+
+
+@rule(ops.interp, forward=_interp_and_save)
+def interp(
+    g: Array, x: Array, xp: Array, fp: Array, left: End, right: End, period: Any, saved: Array
+) -> tuple[Array | None, ...]:
+    """A point's two knots share its gradient by their weights. Moving both is moving `x` back."""
+    table = knots.table(x, xp, fp, left, right, period)
+    weights = jnp.stack(table.weights(saved), -1)
+
+    def to_knots(g: Array) -> Array:
+        sums = summed_into((len(table.xp) - 1, 2), saved, g[..., None] * weights)
+        return jnp.pad(sums[:, 0], (0, 1)) + jnp.pad(sums[:, 1], (1, 0))
+
+    g_ends = []
+    for outside, end in zip(table.beyond(), (table.left, table.right)):
+        is_given = end is not None and not isinstance(end, str)
+        g_ends.append(jnp.where(outside, g, 0) if is_given else None)
+        g = jnp.where(outside, 0, g) if is_given else g
+    g_x = jnp.real(g * slopes_at(table, saved))
+    g_knots = -to_knots(g_x)
+    g_period = None
+    if period is not None:
+        turns_x = jnp.round((table.x - x) / period)
+        turns_knots = jnp.round((table.xp - xp[table.sources]) / period)
+        g_period = jnp.sum(g_x * turns_x) + jnp.sum(g_knots * turns_knots)
+    g_xp, g_fp = (summed_into(xp.shape, table.sources, c) for c in (g_knots, to_knots(g)))
+    return g_x, g_xp, g_fp, *g_ends, g_period

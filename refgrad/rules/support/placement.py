@@ -1,0 +1,54 @@
+"""Puts a cotangent back at the positions that an op read from, among zeros."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from refgrad.core import Array, widened
+
+
+def padded_along(x: Array, axis: int, before: int, after: int) -> Array:
+    """`x` with zeros before and after it on one axis."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (before, after, 0)
+    return lax.pad(x, jnp.zeros_like(x, shape=()), widths)
+
+
+def on_diagonal(x: Array, rows: int, columns: int, offset: int) -> Array:
+    """Matrices that are zero but for the last axis of `x` on one diagonal."""
+    first = min(max(offset, 0), columns)
+    by_column = padded_along(x, -1, first, columns - first - x.shape[-1])
+    return jnp.where(jnp.eye(rows, columns, offset, bool), by_column[..., None, :], 0)
+
+
+def summed_into(shape: Sequence[int], index: Any, g: Array, **options: Any) -> Array:
+    """The transpose of `x.at[index].get(**options)`. Half types are added in float32."""
+    g = widened(g)
+    zeros = jnp.zeros_like(g, shape=shape)
+    return zeros.at[index].add(g, **options) if zeros.size else zeros
+
+
+def added_at(g: Array, indices: Array, axis: int, size: int, **options: Any) -> Array:
+    """The transpose of taking `indices` along an axis that has this size."""
+    shape = (*g.shape[:axis], size, *g.shape[axis + indices.ndim :])
+    return summed_into(shape, (*[slice(None)] * axis, indices), g, **options)
+
+
+def added_along(g: Array, indices: Array, axis: int, shape: Sequence[int], **options: Any) -> Array:
+    """The transpose of `take_along_axis` on an array of this shape."""
+    index = list(jnp.indices(shape, sparse=True))
+    index[axis] = jnp.broadcast_to(indices, g.shape)
+    return summed_into(shape, tuple(index), g, **options)
+
+
+def spread(g: Array, slices: Sequence[slice], shape: Sequence[int]) -> Array:
+    """The transpose of slicing an array of this shape."""
+    zero = jnp.zeros_like(g, shape=())
+    if g.size == 0:
+        return jnp.broadcast_to(zero, shape)
+    taken = [range(size)[part] for part, size in zip(slices, shape)]
+    ends = [sorted((positions[0], positions[-1])) for positions in taken]
+    widths = [(a, n - 1 - b, abs(r.step) - 1) for (a, b), n, r in zip(ends, shape, taken)]
+    return lax.pad(lax.rev(g, [axis for axis, r in enumerate(taken) if r.step < 0]), zero, widths)
