@@ -1,9 +1,215 @@
 """Gradients of the elementwise functions of one array."""
 
-from refgrad.core import Array, rule
+import math
+
+import jax.numpy as jnp
+
+from refgrad.core import Array, Shaped, rule
+from refgrad.core.dtypes import is_complex, is_inexact
 from refgrad.ops import unary as ops
+from refgrad.rules.support.elementary import (
+    sech_squared,
+    sinc_slope,
+    sqrt_one_minus_square,
+    sqrt_one_plus_square,
+)
+from refgrad.rules.support.poles import over, times
+
+
+@rule(ops.negative)
+def negative(g: Array) -> Array:
+    return -g
+
+
+@rule(ops.abs)
+def abs(g: Array, x: Array) -> Array:
+    return g * jnp.conj(ops.sign(x))
+
+
+@rule(ops.sign)
+def sign(g: Array, x: Array) -> Array | None:
+    """A complex sign turns with the angle of `x`."""
+    return _angle_cotangent(-jnp.imag(g * ops.sign(x)), x) if is_complex(x) else None
+
+
+@rule(ops.square)
+def square(g: Array, x: Array) -> Array:
+    return 2 * times(g, x)
+
+
+@rule(ops.sqrt)
+def sqrt(g: Array, result: Array) -> Array:
+    return over(g, 2 * result)
+
+
+@rule(ops.rsqrt)
+def rsqrt(g: Array, x: Array, result: Array) -> Array:
+    return over(times(g, -0.5 * result), x)
+
+
+@rule(ops.cbrt)
+def cbrt(g: Array, x: Array, result: Array) -> Array:
+    return over(g, 3 * result * result)
+
+
+@rule(ops.reciprocal)
+def reciprocal(g: Array, result: Array) -> Array:
+    """One factor at a time, since their product may leave the range when the gradient does not."""
+    return -times(times(g, result), result)
 
 
 @rule(ops.exp)
 def exp(g: Array, result: Array) -> Array:
-    return g * result
+    return times(g, result)
+
+
+@rule(ops.exp2)
+def exp2(g: Array, result: Array) -> Array:
+    return times(g, math.log(2) * result)
+
+
+@rule(ops.expm1)
+def expm1(g: Array, x: Array) -> Array:
+    """Taken from `x`: `result + 1` loses every digit on the left."""
+    return times(g, jnp.exp(x))
+
+
+@rule(ops.log)
+def log(g: Array, x: Array) -> Array:
+    return over(g, x)
+
+
+@rule(ops.log2)
+def log2(g: Array, x: Array) -> Array:
+    return over(g / math.log(2), x)
+
+
+@rule(ops.log10)
+def log10(g: Array, x: Array) -> Array:
+    return over(g / math.log(10), x)
+
+
+@rule(ops.log1p)
+def log1p(g: Array, x: Array) -> Array:
+    return over(g, 1 + x)
+
+
+@rule(ops.sin)
+def sin(g: Array, x: Array) -> Array:
+    return g * jnp.cos(x)
+
+
+@rule(ops.cos)
+def cos(g: Array, x: Array) -> Array:
+    return -g * jnp.sin(x)
+
+
+@rule(ops.tan)
+def tan(g: Array, x: Array, result: Array) -> Array:
+    """Away from the real axis the result rounds to `1j`, and `1 + result**2` cancels."""
+    return g * (sech_squared(1j * x) if is_complex(x) else 1 + result * result)
+
+
+@rule(ops.arcsin)
+def arcsin(g: Array, x: Array) -> Array:
+    return over(g, sqrt_one_minus_square(x))
+
+
+@rule(ops.arccos)
+def arccos(g: Array, x: Array) -> Array:
+    return over(-g, sqrt_one_minus_square(x))
+
+
+@rule(ops.arctan)
+def arctan(g: Array, x: Array) -> Array:
+    return g / ((1 - 1j * x) * (1 + 1j * x) if is_complex(x) else 1 + x * x)
+
+
+@rule(ops.sinh)
+def sinh(g: Array, x: Array) -> Array:
+    return times(g, jnp.cosh(x))
+
+
+@rule(ops.cosh)
+def cosh(g: Array, x: Array) -> Array:
+    return times(g, jnp.sinh(x))
+
+
+@rule(ops.tanh)
+def tanh(g: Array, x: Array) -> Array:
+    """Taken from `x`: `1 - result**2` loses every digit in the tails."""
+    return g * sech_squared(x)
+
+
+@rule(ops.arcsinh)
+def arcsinh(g: Array, x: Array) -> Array:
+    return g / sqrt_one_plus_square(x)
+
+
+@rule(ops.arccosh)
+def arccosh(g: Array, x: Array) -> Array:
+    return over(g, jnp.sqrt(x - 1) * jnp.sqrt(x + 1))
+
+
+@rule(ops.arctanh)
+def arctanh(g: Array, x: Array) -> Array:
+    return over(g, (1 - x) * (1 + x))
+
+
+@rule(ops.sinc)
+def sinc(g: Array, x: Array, result: Array) -> Array:
+    return g * sinc_slope(x, result)
+
+
+@rule(ops.floor)
+def floor(g: Array) -> None:
+    return None
+
+
+@rule(ops.ceil)
+def ceil(g: Array) -> None:
+    return None
+
+
+@rule(ops.round)
+def round(g: Array) -> None:
+    return None
+
+
+@rule(ops.trunc)
+def trunc(g: Array) -> None:
+    return None
+
+
+@rule(ops.real)
+def real(g: Array) -> Array:
+    return g
+
+
+@rule(ops.imag)
+def imag(g: Array, val: Shaped) -> Array | None:
+    return -1j * g if is_complex(val) else None
+
+
+@rule(ops.conj)
+def conj(g: Array) -> Array:
+    return jnp.conj(g)
+
+
+@rule(ops.angle)
+def angle(g: Array, z: Array, deg: bool) -> Array | None:
+    return _angle_cotangent(jnp.degrees(g) if deg else g, z) if is_complex(z) else None
+
+
+@rule(ops.astype)
+def astype(g: Array) -> Array | None:
+    return g if is_inexact(g) else None
+
+
+@rule(ops.copy)
+def copy(g: Array) -> Array:
+    return g
+
+
+def _angle_cotangent(g: Array, z: Array) -> Array:
+    return jnp.where(z == 0, 0, -1j * g / jnp.where(z == 0, 1, z))

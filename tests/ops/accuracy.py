@@ -133,13 +133,13 @@ class Sweep:
                 errors[row, operand] /= max(1.0, float(condition))
         return errors
 
-    def slopes_of(self, function):
-        """The slopes of a JAX function at the points, compiled as one program."""
+    def slopes_of(self, function, constant=False):
+        """A JAX function's slopes under `jit`. XLA rearranges more if the cotangent is constant."""
 
         @jax.jit
         def slopes(operands, cotangent):
             _, pull_back = jax.vjp(partial(function, **self.truth.options), *operands)
-            return jnp.stack(pull_back(cotangent), axis=1)
+            return jnp.stack(pull_back(jnp.ones_like(cotangent) if constant else cotangent), axis=1)
 
         return np.asarray(slopes(list(self.points.T), np.ones_like(self.points[:, 0])))
 

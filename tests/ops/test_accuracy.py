@@ -12,8 +12,9 @@ from tests.ops.accuracy import Sweep, Truth, all_truths, ulps
 @pytest.mark.parametrize("truth", all_truths(), ids=str)
 def test_slope_is_within_the_bound(truth):
     sweep = Sweep(truth)
-    failures = sweep.failures(sweep.slopes_of(getattr(refgrad, truth.op)))
-    assert not failures, "\n".join([f"{len(failures)} of {sweep.exact.size}", *failures[:12]])
+    for constant in (False, True):
+        failures = sweep.failures(sweep.slopes_of(getattr(refgrad, truth.op), constant))
+        assert not failures, "\n".join([f"{len(failures)} of {sweep.exact.size}", *failures[:12]])
 
 
 def test_a_slope_rebuilt_from_the_result_is_caught():

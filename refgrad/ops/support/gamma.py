@@ -1,0 +1,81 @@
+"""The gamma function's relatives, by recurrence up to where their asymptotic series converge."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from refgrad.core.dtypes import needs_x64
+from refgrad.ops.support.half_turns import cos_pi, sin_pi_over_pi
+from refgrad.ops.support.polynomials import divided_difference, horner
+
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4...
+STIRLING_FROM = 10
+ROOT = 1.4616321325302124  # the float32 nearest to digamma's positive zero
+DIGAMMA_AT_ROOT = -1.2036052549106654e-08
+
+
+def asymptotics(x: Array) -> tuple[int, list[float]]:
+    """A shift `n` and coefficients `c` that are enough for the dtype of `x`.
+
+    With `z = x + n - 1/2`, `digamma(x + n) = log(z) + sum(c[k] / z**(2 * k))`.
+    """
+    shift, terms = (10, 8) if needs_x64(x.dtype) else (4, 5)
+    numbered = enumerate(BERNOULLI[:terms], 1)
+    return shift, [0.0, *((1 - 2 / 4**k) * b / (2 * k) for k, b in numbered)]
+
+
+def digamma_gap(start: Array, end: Array, step: Array) -> Array:
+    """`digamma(end) - digamma(start)` for positive ends `step` apart, without cancellation."""
+    shift, series = asymptotics(end)
+    near, far = start + (shift - 0.5), end + (shift - 0.5)
+    u, v = 1 / near, 1 / far
+    correction = -(step * v) * u * (u + v) * divided_difference(series, u * u, v * v)
+    recurrence = sum(step / (end + k) * (1 / (start + k)) for k in reversed(range(1, shift)))
+    falling = step < 0
+    logarithm = jnp.log1p(jnp.where(falling, -step, step) / jnp.where(falling, far, near))
+    rest = correction + recurrence + jnp.where(falling, -logarithm, logarithm)
+    return rest + step / end * (1 / start)
+
+
+def reflected(x: Array) -> Array:
+    return jnp.where(x < 0, 1 - x, x)
+
+
+def digamma(x: Array) -> Array:
+    positive = reflected(x)
+    value = digamma_gap(jnp.full_like(x, ROOT), positive, positive - ROOT) + DIGAMMA_AT_ROOT
+    turns = jnp.where(x < 0, x, 0.5)
+    sine = sin_pi_over_pi(turns)
+    value = jnp.where(sine == 0, jnp.nan, value - cos_pi(turns) / sine)
+    return jnp.where(x == jnp.inf, x, value)
+
+
+def betaln(a: Array, b: Array) -> Array:
+    """Log-gammas of large arguments are expanded, so that their leading terms cancel on paper."""
+    low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    both_large = low >= STIRLING_FROM
+    one_large = (high >= STIRLING_FROM) & (low + high >= STIRLING_FROM)
+
+    small = jnp.where(both_large, 1, low)
+    moderate = jnp.where(one_large, 1, high)
+    direct = lax.lgamma(moderate) - lax.lgamma(jnp.where(one_large, 1, low + high))
+
+    x, y = jnp.where(one_large, low, 0), jnp.where(one_large, high, STIRLING_FROM)
+    log_growth = jnp.log1p(x / y)  # log((x + y) / y)
+    shared = _stirling(y) - _stirling(x + y) - (y - 0.5) * log_growth
+    log_total = jnp.log(y) + log_growth
+    expanded_one = shared + x * (1 - log_total)
+
+    x = jnp.where(both_large, x, STIRLING_FROM)
+    own = _stirling(x) - (x - 0.5) * jnp.log1p(y / x) + (math.log(2 * math.pi) - log_total) / 2
+    rest = lax.lgamma(small) + jnp.where(one_large, expanded_one, direct)
+    value = jnp.where(both_large, shared + own, rest)
+    return jnp.where((high == jnp.inf) & (low > 0), -jnp.inf, value)
+
+
+def _stirling(x: Array) -> Array:
+    """What `(x - 1/2) * log(x) - x + log(2 * pi) / 2` lacks of `gammaln(x)`."""
+    series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)]
+    u = 1 / x
+    return u * horner(series, u * u)

@@ -1,0 +1,52 @@
+"""Sines and cosines of `pi * x`, which take whole half turns off `x` exactly before scaling it."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from refgrad.core.dtypes import is_complex, needs_x64
+from refgrad.ops.support.polynomials import horner
+
+
+def sinc_series(x: Array) -> list[float]:
+    """The Taylor coefficients of `sinc` in `x**2` that the dtype of `x` needs for `|x| <= 1/2`."""
+    terms = 12 if needs_x64(x.dtype) else 8
+    return [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(terms)]
+
+
+def fraction(x: Array) -> Array:
+    """`x` less the nearest integer. Infinity counts as an integer, as every large float is one."""
+    return jnp.where(jnp.isinf(x.real), 0, x - jnp.round(x.real))
+
+
+def sinc(x: Array) -> Array:
+    r = fraction(x)
+    central = r == x
+    return _parity(x) * _central_sinc(r) * jnp.where(central, 1, r / jnp.where(central, 1, x))
+
+
+def sin_pi_over_pi(x: Array) -> Array:
+    r = fraction(x)
+    return _parity(x) * r * _central_sinc(r)
+
+
+def cos_pi(x: Array) -> Array:
+    r = fraction(x)
+    complement = 0.5 - jnp.where(r.real < 0, -r, r)
+    return _parity(x) * math.pi * complement * _central_sinc(complement)
+
+
+def _parity(x: Array) -> Array:
+    """-1 to the power of the nearest integer."""
+    half = jnp.round(x.real) / 2
+    return jnp.where(jnp.floor(half) == half, 1.0, -1.0)
+
+
+def _central_sinc(r: Array) -> Array:
+    """`sinc` where the real part is at most 1/2 in size."""
+    if not is_complex(r):
+        return horner(sinc_series(r), r * r)
+    small = jnp.abs(r) <= 0.5
+    angle = math.pi * jnp.where(small, 1, r)
+    return jnp.where(small, horner(sinc_series(r), r * r), jnp.sin(angle) / angle)

@@ -1,0 +1,40 @@
+"""Slopes of the gamma function's relatives."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from refgrad.ops.support.gamma import asymptotics, digamma_gap, reflected
+from refgrad.ops.support.half_turns import fraction, sin_pi_over_pi
+from refgrad.ops.support.polynomials import horner
+
+
+def trigamma(x: Array) -> Array:
+    """`1 / x**2 + trigamma(1 + x)`, or below 0, `(pi / sin(pi * x))**2 - trigamma(1 - x)`."""
+    negative = x < 0
+    size = jnp.where(negative, -x, x)
+    shift, series = asymptotics(x)
+    u = 1 / (size + (shift + 0.5))
+    correction = u * horner([-2 * k * coefficient for k, coefficient in enumerate(series)], u * u)
+    recurrence = sum(jnp.square(1 / (size + k)) for k in range(shift, 0, -1))
+    rest = correction + recurrence + u
+    pole = 1 / jnp.where(negative, sin_pi_over_pi(x), x)
+    return pole * pole + jnp.where(negative, -rest, rest)
+
+
+def digamma_rise(x: Array, step: Array) -> Array:
+    """`digamma(x + step) - digamma(x)`, however small the step, and on either side of 0."""
+    start, end = reflected(x), reflected(x + step)
+    starts_below, ends_below = x < 0, x + step < 0
+    distance = jnp.where(starts_below, -step, step)
+    distance = jnp.where(starts_below == ends_below, distance, end - start)
+    # The gap is linear in a minute distance, so that is scaled up until no term can underflow.
+    boost = 2.0 ** (-jnp.finfo(x.dtype).minexp // 4)
+    minute = jnp.abs(distance) * boost**2 < start
+    gap = digamma_gap(start, end, distance * jnp.where(minute, boost, 1))
+
+    # Each reflected end brings a cotangent, and 1/2 stands in for the others, where that is 0.
+    first = jnp.where(starts_below, fraction(x), 0.5)
+    last = jnp.where(ends_below, fraction(x) + fraction(step), 0.5)
+    between = jnp.where(starts_below & ends_below, fraction(step), last - first)
+    cotangents = sin_pi_over_pi(between) / sin_pi_over_pi(first) * (1 / sin_pi_over_pi(last))
+    return gap * jnp.where(minute, 1 / boost, 1) + cotangents
