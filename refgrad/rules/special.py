@@ -10,6 +10,7 @@ from refgrad.ops.support import gamma
 from refgrad.ops.support.entropy import log_ratio, positive_pair, unless_masked
 from refgrad.ops.support.gaussian import SQRT_2PI
 from refgrad.rules.support.bessel import i0e_slope, i1e_slope
+from refgrad.rules.support.elementary import one_plus_log
 from refgrad.rules.support.gamma import digamma_rise, trigamma
 from refgrad.rules.support.gaussian import erf_slope, log_ndtr_slope, quantile_slope
 from refgrad.rules.support.poles import over, times
@@ -81,14 +82,14 @@ def xlog1py(g: Array, x: Array, y: Array) -> tuple[Array, Array]:
 
 @rule(ops.entr)
 def entr(g: Array, x: Array) -> Array:
-    return times(g, jnp.where(x < 0, 0, -1 - jnp.log(jnp.abs(x))))
+    return times(g, jnp.where(x < 0, 0, -one_plus_log(x, jnp.log(jnp.abs(x)))))
 
 
 @rule(ops.rel_entr)
 def rel_entr(g: Array, p: Array, q: Array) -> tuple[Array, Array]:
     inside, p, q = positive_pair(p, q)
     g = jnp.where(inside, g, 0)
-    return times(g, 1 + log_ratio(p, q)), times(g, -p / q)
+    return times(g, one_plus_log(p / q, log_ratio(p, q))), times(g, -p / q)
 
 
 @rule(ops.i0e)

@@ -8,6 +8,7 @@ from refgrad.core import Array, Shaped, rule
 from refgrad.core.dtypes import is_complex, is_inexact
 from refgrad.ops import unary as ops
 from refgrad.rules.support.elementary import (
+    accurate_sinh,
     sech_squared,
     sinc_slope,
     sqrt_one_minus_square,
@@ -49,7 +50,8 @@ def rsqrt(g: Array, x: Array, result: Array) -> Array:
 
 @rule(ops.cbrt)
 def cbrt(g: Array, x: Array, result: Array) -> Array:
-    return over(g, 3 * result * result)
+    """`x / result` is `result**2` with half the rounding error."""
+    return over(g, 3 * jnp.abs(x / jnp.where((x == 0) | jnp.isinf(x), 1, result)))
 
 
 @rule(ops.reciprocal)
@@ -132,7 +134,7 @@ def sinh(g: Array, x: Array) -> Array:
 
 @rule(ops.cosh)
 def cosh(g: Array, x: Array) -> Array:
-    return times(g, jnp.sinh(x))
+    return times(g, accurate_sinh(x))
 
 
 @rule(ops.tanh)

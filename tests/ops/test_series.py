@@ -24,18 +24,24 @@ def hazard(t):
 
 
 def near(slope):
-    return lambda t: slope((t + 1) / 2)
+    return lambda t: slope(0.75 * (t + 1))
+
+
+def middle(slope):
+    return lambda t: slope(2 * t + 3.5)
 
 
 def far(slope):
-    return lambda t: (x := 12 / (1 - t) - 5) ** 1.5 * slope(x)
+    return lambda t: (x := 11 / (1 - t)) ** 1.5 * slope(x)
 
 
 SERIES = {
     "HAZARD": (gaussian, hazard),
     "I0E_NEAR": (bessel, near(i0e_slope)),
+    "I0E_MIDDLE": (bessel, middle(i0e_slope)),
     "I0E_FAR": (bessel, far(i0e_slope)),
     "I1E_NEAR": (bessel, near(i1e_slope)),
+    "I1E_MIDDLE": (bessel, middle(i1e_slope)),
     "I1E_FAR": (bessel, far(i1e_slope)),
 }
 

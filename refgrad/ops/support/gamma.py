@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.core.dtypes import needs_x64
-from refgrad.ops.support.half_turns import cos_pi, sin_pi_over_pi
+from refgrad.ops.support.half_turns import fraction, pi_cot_pi
 from refgrad.ops.support.polynomials import divided_difference, horner
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4...
 STIRLING_FROM = 10
 ROOT = 1.4616321325302124  # the float32 nearest to digamma's positive zero
-DIGAMMA_AT_ROOT = -1.2036052549106654e-08
+DIGAMMA_AT_ROOT = -1.203605254910667e-08
 
 
 def asymptotics(x: Array) -> tuple[int, list[float]]:
@@ -30,7 +30,7 @@ def digamma_gap(start: Array, end: Array, step: Array) -> Array:
     shift, series = asymptotics(end)
     near, far = start + (shift - 0.5), end + (shift - 0.5)
     u, v = 1 / near, 1 / far
-    correction = -(step * v) * u * (u + v) * divided_difference(series, u * u, v * v)
+    correction = -(step / far) * u * (u + v) * divided_difference(series, u * u, v * v)
     recurrence = sum(step / (end + k) * (1 / (start + k)) for k in reversed(range(1, shift)))
     falling = step < 0
     logarithm = jnp.log1p(jnp.where(falling, -step, step) / jnp.where(falling, far, near))
@@ -45,9 +45,8 @@ def reflected(x: Array) -> Array:
 def digamma(x: Array) -> Array:
     positive = reflected(x)
     value = digamma_gap(jnp.full_like(x, ROOT), positive, positive - ROOT) + DIGAMMA_AT_ROOT
-    turns = jnp.where(x < 0, x, 0.5)
-    sine = sin_pi_over_pi(turns)
-    value = jnp.where(sine == 0, jnp.nan, value - cos_pi(turns) / sine)
+    reflection = jnp.where(fraction(x) == 0, jnp.nan, pi_cot_pi(jnp.where(x < 0, x, 0.5)))
+    value = jnp.where(x < 0, value - reflection, value)
     return jnp.where(x == jnp.inf, x, value)
 
 

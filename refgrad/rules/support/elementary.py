@@ -1,11 +1,15 @@
 """Pieces of the elementary functions' slopes that the textbook formula overflows or cancels in."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
-from refgrad.core.dtypes import is_complex
-from refgrad.ops.support.half_turns import cos_pi, sinc_series
+from refgrad.core.dtypes import is_complex, needs_x64
+from refgrad.ops.support.half_turns import central_sinc_slope, cos_pi
 from refgrad.ops.support.polynomials import horner
+
+NEAR_INVERSE_E = 0.3678794503211975  # a float32, so that subtracting it is exact
 
 
 def sech_squared(x: Array) -> Array:
@@ -13,6 +17,14 @@ def sech_squared(x: Array) -> Array:
     doubled = decay + decay
     sech = doubled / (1 + 0.5 * doubled * decay)
     return sech * sech
+
+
+def accurate_sinh(x: Array) -> Array:
+    """By its series below 1, where that of JAX 0.10 is off by up to 6 ulps."""
+    small = jnp.abs(x) < 1
+    inner = jnp.where(small, x, 0)
+    series = [1 / math.factorial(n) for n in range(1, 20 if needs_x64(x.dtype) else 12, 2)]
+    return jnp.where(small, inner * horner(series, inner * inner), jnp.sinh(x))
 
 
 def sqrt_one_minus_square(x: Array) -> Array:
@@ -28,8 +40,14 @@ def sqrt_one_plus_square(x: Array) -> Array:
     return jnp.where(large, jnp.abs(x), jnp.sqrt(1 + jnp.square(jnp.where(large, 0, x))))
 
 
+def one_plus_log(x: Array, log: Array) -> Array:
+    """`1 + log`, given `log(x)`. Next to `1 / e`, where that sum rounds to 0, it is a series."""
+    offset = (x - NEAR_INVERSE_E) * math.e + (NEAR_INVERSE_E * math.e - 1)
+    close = jnp.abs(offset) < 2**-18
+    return jnp.where(close, horner([0, 1, -1 / 2, 1 / 3], jnp.where(close, offset, 0)), 1 + log)
+
+
 def sinc_slope(x: Array, sinc: Array) -> Array:
     small = jnp.abs(x) <= 0.5
     inner, outer = jnp.where(small, x, 0), jnp.where(small, 1, x)
-    series = [2 * k * coefficient for k, coefficient in enumerate(sinc_series(x))][1:]
-    return jnp.where(small, inner * horner(series, inner * inner), (cos_pi(x) - sinc) / outer)
+    return jnp.where(small, central_sinc_slope(inner), (cos_pi(x) - sinc) / outer)

@@ -120,7 +120,9 @@ TRUTHS = [
         [lambda x, y: mp.log1p(y), lambda x, y: x / (1 + y)],
         lambda x, y: y > -1,
     ),
-    Truth("entr", lambda x: -x * mp.log(x), [lambda x: -1 - mp.log(x)], lambda x: x > 0, [1 / math.e]),
+    Truth(
+        "entr", lambda x: -x * mp.log(x), [lambda x: -1 - mp.log(x)], lambda x: x > 0, [1 / math.e]
+    ),
     Truth(
         "rel_entr",
         lambda p, q: p * mp.log(p / q),

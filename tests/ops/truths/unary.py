@@ -33,7 +33,9 @@ TRUTHS = [
     Truth("abs", abs, [mp.sign], nonzero),
     Truth("square", lambda x: x * x, [lambda x: 2 * x]),
     Truth("sqrt", mp.sqrt, [lambda x: 0.5 / mp.sqrt(x)], positive),
-    Truth("rsqrt", lambda x: 1 / mp.sqrt(x), [lambda x: -0.5 / (x * mp.sqrt(x))], positive, [1.3e-26]),
+    Truth(
+        "rsqrt", lambda x: 1 / mp.sqrt(x), [lambda x: -0.5 / (x * mp.sqrt(x))], positive, [1.3e-26]
+    ),
     Truth("cbrt", cbrt, [lambda x: cbrt(x) / (3 * x)], nonzero),
     Truth("reciprocal", lambda x: 1 / x, [lambda x: -1 / x**2], nonzero),
     Truth("exp", mp.exp, [mp.exp], near=[-87.3, 88.7]),
