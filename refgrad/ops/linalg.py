@@ -1,1 +1,385 @@
-"""To be written."""
+"""Linear algebra on the last two axes. Half types are computed in float32 and rounded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from refgrad.core import INEXACT, REALS, Array, ArrayLike, case, op, values
+from refgrad.ops.support.matrices import (
+    in_float32,
+    matrices,
+    read_hermitian,
+    rows,
+    solved,
+    square_matrices,
+    triangles,
+)
+from refgrad.ops.support.matrix_exponential import exponential, matrix_product
+from refgrad.ops.support.random_matrices import (
+    CONDITIONED,
+    DEFINITE,
+    DOMINANT,
+    INDEFINITE,
+    PIVOTED,
+    UPPER,
+    nearly_singular,
+)
+from refgrad.ops.support.spectra import phases, pseudo_inverse, singular_factors
+
+SINGLE_OR_DOUBLE = ("float32", "float64", "complex64", "complex128")
+
+
+def _twin(find: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """Looks its function up when it is called, since `jax.scipy.linalg` is slow to import."""
+    return in_float32(lambda *args, **options: find()(*args, **options))
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n n")).bench(n=512),
+        case(PIVOTED("b m n n")).bench("batch", b=16, m=64, n=8),
+        case(CONDITIONED("1 1")),
+        case(CONDITIONED("35 35")),
+        case(REALS("0 n n")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.inv),
+)
+def inv(a: ArrayLike) -> Array:
+    """The inverse of each matrix. It is not finite at a singular one."""
+    a = square_matrices(a)
+    return solved(a, jnp.eye(a.shape[-1], dtype=a.dtype))[0]
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n n"), REALS("n k")).bench("core", n=512, k=64),
+        case(PIVOTED("n n"), REALS("n")),
+        case(CONDITIONED("b n n"), REALS("n")),
+        case(CONDITIONED("b n n"), REALS("b n n")).bench("batch", b=256, n=16),
+        case(CONDITIONED("n n"), REALS("b n k")),
+        case(PIVOTED("b 1 n n"), REALS("1 m n k")),
+        case(CONDITIONED("b m n n"), REALS("n k")),
+        case(CONDITIONED("n n"), REALS("n 0")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.solve),
+)
+def solve(a: ArrayLike, b: ArrayLike) -> Array:
+    """The `x` with `a @ x = b`.
+
+    A one-dimensional `b` is a vector, and any other is a batch of matrices that broadcasts with
+    the batch of `a`. The result is not finite where `a` is singular.
+    """
+    return solved(a, b)[0]
+
+
+@op(
+    cases=[
+        case(DOMINANT("n n"), REALS("n k")).bench(n=512, k=256),
+        case(DOMINANT("n n"), REALS("n"), lower=True),
+        case(DOMINANT("b n n"), REALS("b n k"), trans="T"),
+        case(DOMINANT("b n n"), REALS("n"), trans=2, lower=True),
+        case(DOMINANT("n n"), REALS("b n k"), lower=True, unit_diagonal=True),
+        case(DOMINANT("b 1 n n"), REALS("1 m n k"), trans="C", unit_diagonal=True),
+        case(DOMINANT("n n"), REALS("n 0")),
+    ],
+    dtypes=INEXACT,
+    twin=_twin(lambda: jax.scipy.linalg.solve_triangular),
+)
+def solve_triangular(
+    a: ArrayLike,
+    b: ArrayLike,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    debug: Any = None,
+    check_finite: bool = True,
+) -> Array:
+    """The `x` with `t @ x = b`, where `t` is a triangle of `a`, transposed as `trans` says.
+
+    The entries that are not read have gradient 0: the other triangle, and the diagonal under
+    `unit_diagonal`. As in JAX, the last three options exist for SciPy's sake and have no effect.
+    """
+    return jax.scipy.linalg.solve_triangular(square_matrices(a), b, trans, lower, unit_diagonal)
+
+
+@op(
+    cases=[
+        case(DEFINITE("n n")).bench("core", n=512),
+        case(DEFINITE("b n n"), upper=True).bench("batch", b=256, n=16),
+        case(DEFINITE("n n"), symmetrize_input=False),
+        case(DEFINITE("b 1 1"), upper=True, symmetrize_input=False),
+        case(DEFINITE("35 35")),
+        case(REALS("0 0")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.cholesky),
+)
+def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
+    """The lower triangle `L` with `L @ L^H = a`, or `L^H` if `upper`.
+
+    The Hermitian part of `a` is factored, so the gradient is Hermitian. Without
+    `symmetrize_input` only the lower triangle is read, and it gets the whole gradient. The
+    result is NaN where the matrix is not positive definite.
+    """
+    a = read_hermitian(a, "L", symmetrize_input)
+    return jnp.linalg.cholesky(a, upper=upper, symmetrize_input=False)
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n+3 n+3")).bench("core", n=509),
+        case(PIVOTED("b 5 5")).bench("batch", b=4096),
+        case(CONDITIONED("b 3 3")).bench("3x3", b=65536),
+        case(CONDITIONED("b m 2 2")),
+        case(CONDITIONED("1 1")),
+        case(values([[1.0, 2.0], [2.0, 4.0]])),
+        case(REALS("b 0 0")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.det),
+)
+def det(a: ArrayLike) -> Array:
+    """The determinant.
+
+    Its gradient is the cofactor matrix, at singular matrices too and where the determinant
+    underflows. Second derivatives of a singular matrix larger than 3 x 3 are not supported.
+    """
+    return jnp.linalg.det(square_matrices(a))
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n n")).bench("core", n=512),
+        case(PIVOTED("b n n"), method="lu").bench("batch", b=256, n=16),
+        case(CONDITIONED("b m 2 2")),
+        case(CONDITIONED("1 1")),
+        case(REALS("0 n n")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.slogdet),
+)
+def slogdet(a: ArrayLike, *, method: str | None = None) -> tuple[Array, Array]:
+    """`(sign, logabsdet)`, with `det(a) = sign * exp(logabsdet)`.
+
+    A singular matrix gives `(0, -inf)` and has no finite gradient.
+    """
+    return jnp.linalg.slogdet(square_matrices(a), method=method)
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n+m n")).bench(m=768, n=256),
+        case(CONDITIONED("b n n")).bench("batch", b=256, n=16),
+        case(CONDITIONED("n n+m")),
+        case(CONDITIONED("b n+m n"), mode="r"),
+        case(CONDITIONED("b n+m n"), mode="complete"),
+        case(CONDITIONED("n n+m"), mode="complete"),
+        case(CONDITIONED("n 1")),
+        case(REALS("0 m n")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.qr),
+)
+def qr(a: ArrayLike, mode: str = "reduced") -> Any:
+    """`(Q, R)` with `a = Q @ R`, orthonormal columns in `Q` and `R` upper triangular.
+
+    `mode` is "reduced", "complete" for a square `Q`, or "r" for `R` alone. The gradient needs
+    the leading `min(m, n)` columns to be independent, but for the last of them in a real matrix
+    that is not tall.
+    """
+    if mode == "raw":
+        raise NotImplementedError("mode 'raw' has no gradient")
+    return jnp.linalg.qr(matrices(a), mode)
+
+
+@op(
+    cases=[
+        case(PIVOTED("n n")).bench(n=512),
+        case(PIVOTED("n+m n")),
+        case(PIVOTED("n n+m"), permute_l=True),
+        case(PIVOTED("1 n")),
+        case(PIVOTED("35 35"), permute_l=True),
+    ],
+    dtypes=INEXACT,
+    twin=_twin(lambda: jax.scipy.linalg.lu),
+)
+def lu(
+    a: ArrayLike, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Array, ...]:
+    """`(P, L, U)` with `a = P @ L @ U` by partial pivoting, or `(P @ L, U)` if `permute_l`.
+
+    The permutation is a constant to the gradient, which needs every pivot that is divided by to
+    be nonzero. As in JAX, the last two options exist for SciPy's sake and have no effect.
+    """
+    factors, _, order = lax.linalg.lu(matrices(a))
+    lower, upper = triangles(factors)
+    if permute_l:
+        return rows(lower, jnp.argsort(order)), upper
+    real = jnp.finfo(factors.dtype).dtype
+    return jax.nn.one_hot(order, order.shape[-1], dtype=real, axis=-2), lower, upper
+
+
+@op(
+    cases=[
+        case(INDEFINITE("n n"), canonical=True).bench(n=256),
+        case(DEFINITE("b n n"), canonical=True).bench("batch", b=256, n=8),
+        case(INDEFINITE("n n"), symmetrize_input=False, canonical=True),
+        case(INDEFINITE("b n n"), UPLO="U", symmetrize_input=False, canonical=True),
+        case(INDEFINITE("1 1")),
+        case(REALS("0 n n")),
+    ],
+    dtypes=INEXACT,
+    twin=_twin(lambda: eigh),
+)
+def eigh(
+    a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True, *, canonical: bool = False
+) -> tuple[Array, Array]:
+    """`(eigenvalues, eigenvectors)` of the Hermitian part of `a`, in ascending order.
+
+    Without `symmetrize_input`, the triangle that `UPLO` names is read instead. Each vector's sign
+    or phase is JAX's, which varies with the dtype and the device, and the gradient holds it
+    still. `canonical` makes each vector's largest entry real and positive instead.
+
+    At repeated eigenvalues the gradient is finite. It is right for functions of the eigenvalues,
+    of the other eigenvectors and of the projector on the eigenspace, and for any function of one
+    matrix `V f(w) V^H`, such as a square root. That last fails only where the cotangents do not
+    reveal `f'`: where `f` is exactly zero at the repeated value, or that matrix's own cotangent
+    `G` has `v^H G v = 0` for all of the eigenspace's vectors. Forward mode cannot give it either.
+    """
+    result = jnp.linalg.eigh(read_hermitian(a, UPLO, symmetrize_input), UPLO, False)
+    v = result.eigenvectors
+    return result._replace(eigenvectors=v * jnp.conj(phases(v))) if canonical else result
+
+
+@op(
+    cases=[
+        case(INDEFINITE("n n")).bench(n=256),
+        case(DEFINITE("b n n"), symmetrize_input=False),
+        case(INDEFINITE("n n"), UPLO="U", symmetrize_input=False),
+        case(INDEFINITE("b 1 1")),
+        case(REALS("0 n n")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.eigvalsh),
+)
+def eigvalsh(a: ArrayLike, UPLO: str | None = "L", *, symmetrize_input: bool = True) -> Array:
+    """The eigenvalues of the Hermitian part of `a`, in ascending order.
+
+    Without `symmetrize_input`, the triangle that `UPLO` names is read instead. Each copy of a
+    repeated eigenvalue gives its cotangent to one eigenvector, as `sort` does to one entry.
+    """
+    return eigh(a, UPLO, symmetrize_input)[0]
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n+m n"), full_matrices=False, canonical=True).bench(m=384, n=128),
+        case(CONDITIONED("b n n"), canonical=True).bench("batch", b=256, n=8),
+        case(CONDITIONED("b n n+m"), full_matrices=False, canonical=True),
+        case(CONDITIONED("n+m n"), canonical=True),
+        case(CONDITIONED("n n+m"), canonical=True),
+        case(CONDITIONED("m n"), compute_uv=False),
+        case(INDEFINITE("b n n"), hermitian=True, canonical=True),
+        case(INDEFINITE("n n"), compute_uv=False, hermitian=True),
+        case(REALS("0 m n"), full_matrices=False),
+    ],
+    dtypes=INEXACT,
+    twin=_twin(lambda: svd),
+)
+def svd(
+    a: ArrayLike,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    hermitian: bool = False,
+    subset_by_index: tuple[int, int] | None = None,
+    *,
+    canonical: bool = False,
+) -> Any:
+    """`(U, S, Vh)` with `a = U @ diag(S) @ Vh` and `S` descending, or `S` alone.
+
+    Signs, phases and the basis of the extra vectors of `full_matrices` are JAX's, which vary with
+    the dtype and the device, and the gradient holds them still. `canonical` makes the largest
+    entry of each column of `U` real and positive, and takes the extra vectors from `qr`.
+
+    At repeated singular values the gradient is finite, and right for `U @ Vh`, for projectors and
+    for one matrix `U f(S) Vh`, within the limits that `eigh` states.
+    """
+    a = matrices(a)
+    if subset_by_index not in (None, (0, min(a.shape[-2:]))):
+        raise NotImplementedError("subset_by_index must select every singular value")
+    if not compute_uv:
+        return jnp.linalg.svd(a, compute_uv=False, hermitian=hermitian)
+    return singular_factors(a, full_matrices, hermitian, canonical)
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n+m n")).bench(m=384, n=128),
+        case(CONDITIONED("b n n+m")),
+        case(CONDITIONED("n n")),
+        case(CONDITIONED("1 n")),
+        case(REALS("0 m n")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.svdvals),
+)
+def svdvals(x: ArrayLike, /) -> Array:
+    """The singular values, in descending order. One that is exactly zero has slope 0."""
+    return jnp.linalg.svdvals(matrices(x))
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n+m n")).bench(m=384, n=128),
+        case(CONDITIONED("b n n+m")),
+        case(CONDITIONED("n n")),
+        case(INDEFINITE("b n n"), hermitian=True),
+        case(nearly_singular(0.1)("b n+m+1 n+1"), rtol=0.15),
+        case(nearly_singular(0)("n+1 n+m"), rcond=0.15),
+        case(REALS("m 0")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(jnp.linalg.pinv),
+    promote=False,
+)
+def pinv(
+    a: ArrayLike,
+    rtol: ArrayLike | None = None,
+    hermitian: bool = False,
+    *,
+    rcond: ArrayLike | None = None,
+) -> Array:
+    """The pseudo-inverse, which inverts the singular values above `rtol` times the largest.
+
+    The default `rtol` is `10 * max(m, n) * eps`. The gradient holds the rank constant, and
+    accounts for the singular values that are cut off, however large.
+    """
+    return pseudo_inverse(a, rtol, hermitian, rcond)[0]
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n n")).bench(n=256),
+        case(REALS("b 4 4")).only(*SINGLE_OR_DOUBLE).bench("batch", b=1024),
+        case(UPPER("n n"), upper_triangular=True),
+        case(DOMINANT("b 1 1"), max_squarings=2),
+        case(values([[0.0, 0.0], [0.0, 0.0]])),
+        case(REALS("0 n n")),
+    ],
+    dtypes=INEXACT,
+    twin=_twin(lambda: jax.scipy.linalg.expm),
+)
+def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 16) -> Array:
+    """The matrix exponential, `I + A + A @ A / 2 + ...`.
+
+    Under `upper_triangular` only that triangle is read. The result may be NaN where the 1-norm
+    exceeds `2**(max_squarings + 4)`.
+    """
+    A = square_matrices(A)
+    return exponential((jnp.triu(A) if upper_triangular else A,), matrix_product, max_squarings)[0]

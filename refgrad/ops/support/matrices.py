@@ -1,0 +1,116 @@
+"""Small operations on batches of matrices, which the linear algebra ops and their rules share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from refgrad.core import Array, ArrayLike, inexact, widened
+
+
+def matrices(a: ArrayLike) -> Array:
+    """`a` as a batch of float matrices."""
+    a = inexact(a)
+    if a.ndim < 2:
+        raise ValueError(f"expected matrices of shape [..., m, n], got {a.shape}")
+    return a
+
+
+def square_matrices(a: ArrayLike) -> Array:
+    a = matrices(a)
+    if a.shape[-2] != a.shape[-1]:
+        raise ValueError(f"expected square matrices of shape [..., n, n], got {a.shape}")
+    return a
+
+
+def product(*factors: Array) -> Array:
+    """The matrix product from left to right, at the full precision of the dtype on any device."""
+    return functools.reduce(functools.partial(jnp.matmul, precision="highest"), factors)
+
+
+def adjoint(a: Array) -> Array:
+    return jnp.conj(a.mT)
+
+
+def diagonal_of(a: Array) -> Array:
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+def on_diagonal(a: Array) -> Array:
+    """The mask of the diagonal of `a`."""
+    return jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=bool), a.shape)
+
+
+def identity_like(a: Array) -> Array:
+    return jnp.where(on_diagonal(a), 1, jnp.zeros_like(a))
+
+
+def hermitian_part(a: Array) -> Array:
+    return (a + adjoint(a)) / 2
+
+
+def skew_part(a: Array) -> Array:
+    return (a - adjoint(a)) / 2
+
+
+def lower_half(a: Array) -> Array:
+    """The lower triangle, with half of the diagonal."""
+    return jnp.where(on_diagonal(a), a / 2, jnp.tril(a))
+
+
+def read_hermitian(a: ArrayLike, uplo: str | None, symmetrize: bool) -> Array:
+    """The Hermitian matrix that `a` stands for: its Hermitian part, or one triangle mirrored."""
+    a = square_matrices(a)
+    if uplo not in (None, "L", "U"):
+        raise ValueError(f"UPLO must be None, 'L' or 'U', got {uplo!r}")
+    if symmetrize:
+        return hermitian_part(a)
+    half = lower_half(adjoint(a) if uplo == "U" else a)
+    return half + adjoint(half)
+
+
+def rows(a: Array, order: Array) -> Array:
+    """The rows of each matrix in the given order."""
+    return jnp.vectorize(lambda a, order: a[order], signature="(n,k),(n)->(n,k)")(a, order)
+
+
+def substituted(triangle: Array, b: Array, **options: bool) -> Array:
+    """`triangle**-1 @ b` by substitution, with broadcast batches."""
+    one = functools.partial(lax.linalg.triangular_solve, left_side=True, **options)
+    return jnp.vectorize(one, signature="(n,n),(n,k)->(n,k)")(triangle, b)
+
+
+def solved(a: ArrayLike, b: ArrayLike) -> tuple[Array, tuple[Array, Array]]:
+    """The solution of `a @ x = b`, and the LU factors and row order of `a`."""
+    dtype = inexact(jnp.zeros((), jnp.result_type(a, b))).dtype
+    a, b = square_matrices(jnp.asarray(a, dtype)), jnp.asarray(b, dtype)
+    columns = b[:, None] if b.ndim == 1 else b
+    if b.ndim == 0 or columns.shape[-2] != a.shape[-1]:
+        raise ValueError(f"b must have shape [n] or [..., n, k] for a of {a.shape}, got {b.shape}")
+    factors, _, order = lax.linalg.lu(a)
+    x = substituted(factors, rows(columns, order), lower=True, unit_diagonal=True)
+    x = substituted(factors, x, lower=False)
+    return x[..., 0] if b.ndim == 1 else x, (factors, order)
+
+
+def triangles(factors: Array) -> tuple[Array, Array]:
+    """The two triangles of packed LU factors."""
+    k = min(factors.shape[-2:])
+    left, top = factors[..., :k], factors[..., :k, :]
+    return jnp.where(on_diagonal(left), 1, jnp.tril(left)), jnp.triu(top)
+
+
+def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as a JAX user must call it on half types, for which JAX has no factorisations."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        narrow = jnp.result_type(*(x for x in args if hasattr(x, "dtype")))
+        result = function(*(widened(x) if hasattr(x, "dtype") else x for x in args), **kwargs)
+        half = jnp.issubdtype(narrow, jnp.floating) and narrow.itemsize < 4
+        return jax.tree.map(lambda y: y.astype(narrow), result) if half else result
+
+    return wrapped
