@@ -1,0 +1,151 @@
+"""Windows that slide over the spatial axes of an array `[N, *space, ...]`.
+
+A tap is one position within the window. Taking it from every window is one strided slice.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Ints: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+Pairs: TypeAlias = tuple[tuple[int, int], ...]
+
+# Unrolled taps fuse into one pass over memory. Past this many, a loop keeps compiling quick.
+MOST_UNROLLED = 50
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each field has one entry for each spatial axis. Negative padding crops."""
+
+    space: tuple[int, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: Pairs
+
+    @classmethod
+    def over(
+        cls, space: Sequence[int], shape: Ints, strides: Ints, padding: Padding, dilation: Ints = 1
+    ) -> Windows:
+        """The windows that an op's options describe."""
+        shape = per_axis("the window's shape", shape, len(space))
+        strides = per_axis("strides", strides, len(space))
+        dilation = per_axis("dilation", dilation, len(space))
+        pairs = _pairs(padding, space, extents(shape, dilation), strides)
+        if any(size + low + high < 0 for size, (low, high) in zip(space, pairs)):
+            raise ValueError(f"padding {pairs} crops more than all of the sizes {tuple(space)}")
+        return cls(tuple(space), shape, strides, dilation, pairs)
+
+    @property
+    def rank(self) -> int:
+        return len(self.space)
+
+    @property
+    def taps(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return extents(self.shape, self.dilation)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """How many windows fit along each axis."""
+        axes = zip(self.space, self.padding, self.extents, self.strides)
+        return tuple(max(0, (n + low + high - e) // s + 1) for n, (low, high), e, s in axes)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """How far each tap lies from its window's corner, in row-major order: `[taps, rank]`."""
+        return np.indices(self.shape).reshape(self.rank, self.taps).T * np.array(self.dilation, int)
+
+    @property
+    def transposed_padding(self) -> Pairs:
+        """What the result, spaced out by the strides, needs to be convolved back onto `space`."""
+        axes = zip(self.space, self.padding, self.extents, extents(self.counts, self.strides))
+        return tuple((e - 1 - low, size + low - reach) for size, (low, _), e, reach in axes)
+
+    def scan(
+        self,
+        step: Callable[[Any, Array, Any], tuple[Any, Any]],
+        initial: Any,
+        x: Array,
+        per_tap: Any = None,
+        *,
+        fill: float = 0,
+        most_unrolled: int = MOST_UNROLLED,
+    ) -> tuple[Any, Any]:
+        """`lax.scan` of `step(carry, that tap of every window of x, that entry of per_tap)`."""
+        x = pad_space(x, self.padding, fill)
+
+        def visit(carry: Any, entry: tuple[Array, Any]) -> tuple[Any, Any]:
+            offset, data = entry
+            return step(carry, slice_space(x, offset, self.counts, self.strides), data)
+
+        unroll = self.taps <= most_unrolled
+        return lax.scan(visit, initial, (self.offsets, per_tap), unroll=unroll)
+
+    def filled(self, x: Array, value: float, dtype: Any = None) -> Array:
+        """`value` for each window of `x` and each channel."""
+        shape = (len(x), *self.counts, *x.shape[1 + self.rank :])
+        return jnp.full_like(x, value, dtype, shape)
+
+    def reduce(self, x: Array, identity: Any, combine: Callable[[Array, Array], Array]) -> Array:
+        """XLA's own reduction of each window, for `x` of shape `[*batch, *space, C]`."""
+        ones = (1,) * (x.ndim - self.rank - 1)
+        padding = ((0, 0),) * len(ones) + self.padding + ((0, 0),)
+        shape, strides = (*ones, *self.shape, 1), (*ones, *self.strides, 1)
+        return lax.reduce_window(x, np.array(identity, x.dtype), combine, shape, strides, padding)
+
+
+def extents(shape: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
+    """The sizes that a dilated window spans."""
+    return tuple((size - 1) * gap + 1 for size, gap in zip(shape, dilation))
+
+
+def per_axis(name: str, option: Ints, rank: int) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, option if isinstance(option, Sequence) else [option] * rank))
+    if len(sizes) != rank or any(size < 1 for size in sizes):
+        raise ValueError(f"{name} must be positive, one for each of {rank} axes, not {option}")
+    return sizes
+
+
+def pad_space(x: Array, padding: Sequence[tuple[int, int]], fill: float = 0) -> Array:
+    rest = [(0, 0)] * (x.ndim - 1 - len(padding))
+    widths = [(low, high, 0) for low, high in [(0, 0), *padding, *rest]]
+    return lax.pad(x, np.array(fill, x.dtype), widths)
+
+
+def slice_space(x: Array, offset: Array, counts: Sequence[int], strides: Sequence[int]) -> Array:
+    """`counts` entries along each spatial axis, `strides` apart, from a traced `offset` on."""
+    rest = x.shape[1 + len(counts) :]
+    zero = np.zeros((), offset.dtype)
+    starts: list[jax.typing.ArrayLike] = [zero, *offset, *[zero] * len(rest)]
+    sizes = (len(x), *extents(counts, strides), *rest)
+    block = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+    return lax.slice(block, (0,) * x.ndim, sizes, (1, *strides, *[1] * len(rest)))
+
+
+def _pairs(
+    padding: Padding, space: Sequence[int], extents: Sequence[int], strides: Sequence[int]
+) -> Pairs:
+    if isinstance(padding, str):
+        if padding.upper() not in ("SAME", "SAME_LOWER", "VALID"):
+            raise ValueError(f"padding must be 'SAME', 'SAME_LOWER' or 'VALID', not {padding!r}")
+        padding = lax.padtype_to_pads(space, extents, strides, padding.upper())
+    entries = padding if isinstance(padding, Sequence) else [padding] * len(space)
+    pairs = [entry if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
+    if len(pairs) != len(space) or any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"padding needs (low, high) for each of {len(space)} axes, not {padding}")
+    return tuple((operator.index(low), operator.index(high)) for low, high in pairs)
