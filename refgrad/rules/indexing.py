@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.lax import ScatterDimensionNumbers
@@ -13,7 +14,7 @@ from refgrad.ops.support import knots, windows
 from refgrad.ops.support.knots import End
 from refgrad.ops.support.windows import Mode
 from refgrad.rules.support import ranking
-from refgrad.rules.support.placement import added_along, added_at, spread, summed_into
+from refgrad.rules.support.placement import added_along, added_at, placed, spread, summed_into
 from refgrad.rules.support.slopes import slopes_at
 
 
@@ -132,22 +133,30 @@ def segment_max(g: Array, data: Array, result: Array, segment_ids: Array, mode: 
 def _sort_and_save(
     a: Array, axis: int | None, kind: None, order: None, descending: bool
 ) -> tuple[Array, Array]:
+    jax.eval_shape(lambda: ops.sort(a, axis, kind=kind, order=order))  # raises on a bad option
     lines = a.ravel() if axis is None else jnp.moveaxis(a, axis, -1)
     sources = ranking.ascending(lines)
     sources = jnp.flip(sources, -1) if descending else sources
-    result = jnp.take_along_axis(lines, sources, -1, "promise_in_bounds")
-    return jnp.moveaxis(result, -1, axis or 0), sources
+    return jnp.moveaxis(ranking.picked(lines, sources), -1, axis or 0), sources
 
 
 @rule(ops.sort, forward=_sort_and_save)
 def sort(g: Array, a: Shaped, axis: int | None, saved: Array) -> Array:
-    lines = added_along(jnp.moveaxis(g, axis or 0, -1), saved, -1, saved.shape)
+    lines = placed(jnp.moveaxis(g, axis or 0, -1), saved, -1, saved.shape)
     return jnp.moveaxis(lines, -1, axis or 0).reshape(a.shape)
 
 
-@rule(ops.top_k)
-def top_k(g: tuple[Array, Any], a: Shaped, axis: int, result: tuple[Array, Array]) -> Array:
-    return added_along(g[0], result[1], axis, a.shape)
+def _top_k_and_save(a: Array, k: int, axis: int, mode: str) -> tuple[tuple[Array, Array], Array]:
+    jax.eval_shape(lambda: ops.top_k(a, k, axis=axis, mode=mode))  # raises on a bad option
+    lines = jnp.moveaxis(a, axis, -1)
+    chosen = ranking.largest(lines if mode == "largest" else -lines, k)
+    best, positions = (jnp.moveaxis(x, -1, axis) for x in (ranking.picked(lines, chosen), chosen))
+    return (best, positions), positions
+
+
+@rule(ops.top_k, forward=_top_k_and_save)
+def top_k(g: tuple[Array, Any], a: Shaped, axis: int, saved: Array) -> Array:
+    return placed(g[0], saved, axis, a.shape)
 
 
 def _interp_and_save(

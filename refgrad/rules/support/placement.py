@@ -43,6 +43,17 @@ def added_along(g: Array, indices: Array, axis: int, shape: Sequence[int], **opt
     return summed_into(shape, tuple(index), g, **options)
 
 
+def placed(g: Array, positions: Array, axis: int, shape: Sequence[int]) -> Array:
+    """`added_along` for positions that are distinct and in range, so that nothing accumulates."""
+    axis %= g.ndim
+    others = tuple(i for i in range(g.ndim) if i != axis)
+    numbers = lax.ScatterDimensionNumbers((), (axis,), (axis,), others, others)
+    zeros = jnp.zeros_like(g, shape=shape)
+    return lax.scatter(
+        zeros, positions[..., None], g, numbers, unique_indices=True, mode="promise_in_bounds"
+    )
+
+
 def spread(g: Array, slices: Sequence[slice], shape: Sequence[int]) -> Array:
     """The transpose of slicing an array of this shape."""
     zero = jnp.zeros_like(g, shape=())
