@@ -61,7 +61,7 @@ def _with_parameter(parameter: Domain) -> list[Case]:
 @op(pointwise(NONZERO, _kinks(0.0, 1.0)), widen=False)
 def relu(x: ArrayLike) -> Array:
     """`max(x, 0)`. The slope at 0 is 0."""
-    return jax.nn.relu(_real(x))
+    return jax.nn.relu(real_only(x))
 
 
 @op(pointwise(REALS, TAILS), dtypes=INEXACT)
@@ -79,7 +79,7 @@ def silu(x: ArrayLike) -> Array:
 @op(pointwise(WIDE, _kinks(0.0, 6.0)), widen=False)
 def relu6(x: ArrayLike) -> Array:
     """`min(max(x, 0), 6)`. The slope at 0 and at 6 is 0."""
-    return jax.nn.relu6(_real(x))
+    return jax.nn.relu6(real_only(x))
 
 
 @op(_with_parameter(REALS))
@@ -88,7 +88,7 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
 
     The slope at 0 is the number between `negative_slope` and 1 that is nearest to 0.
     """
-    return jax.nn.leaky_relu(_real(x), negative_slope)
+    return jax.nn.leaky_relu(real_only(x), negative_slope)
 
 
 @op(
@@ -105,7 +105,7 @@ def prelu(x: ArrayLike, alpha: ArrayLike, axis: int = -1) -> Array:
 
     The slope at 0 is the number between `alpha` and 1 that is nearest to 0.
     """
-    return jax.nn.leaky_relu(_real(x), per_channel(jnp.asarray(alpha), jnp.shape(x), axis))
+    return jax.nn.leaky_relu(real_only(x), per_channel(jnp.asarray(alpha), jnp.shape(x), axis))
 
 
 @op(_with_parameter(POSITIVE))
@@ -114,19 +114,19 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
 
     The slope at 0 is the number between `alpha` and 1 that is nearest to 0.
     """
-    return jax.nn.elu(_real(x), alpha)
+    return jax.nn.elu(real_only(x), alpha)
 
 
 @op(_with_parameter(POSITIVE))
 def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below. The slope at 0 is 1."""
-    return jax.nn.celu(_real(x), alpha)
+    return jax.nn.celu(real_only(x), alpha)
 
 
 @op(pointwise(NONZERO, _kinks(0.0, -1.0)))
 def selu(x: ArrayLike) -> Array:
     """`1.0507 * elu(x, 1.6733)`. The slope at 0 is 1.0507, the smaller of the two sides'."""
-    return jax.nn.selu(_real(x))
+    return jax.nn.selu(real_only(x))
 
 
 @op(
@@ -146,18 +146,19 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """
     x = inexact(x)
     if approximate:
-        held = sigmoids.bounded(x)
-        logit = held * (GELU_LINEAR + GELU_CUBIC * held * held)
-        return sigmoids.times_sigmoid(sigmoids.floored(x), logit)
-    return sigmoids.floored(x) / 2 * jax.lax.erfc(x * -math.sqrt(0.5))
+        return sigmoids.gated(x, gelu_logit(sigmoids.magnitude(x)))
+    return jnp.maximum(x, -sigmoids.SATURATED) / 2 * jax.lax.erfc(x * -math.sqrt(0.5))
 
 
 @op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.mish)
 def mish(x: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`. It is 0 at `-inf`."""
     x = inexact(x)
-    q = sigmoids.sigmoid(-x)
-    return sigmoids.times_sigmoid(sigmoids.floored(x) * ((1 + q) / (1 + q * q)), x)
+    size, right = sigmoids.magnitude(x), x.real > 0
+    root = sigmoids.half_decay(size)
+    e = root * root
+    numerator = jnp.where(right, x * (1 + 2 * e), -size * (2 + e) * root * root)
+    return numerator / jnp.where(right, 1 + 2 * e * (1 + e), 2 + e * (2 + e))
 
 
 @op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.log_sigmoid)
@@ -182,19 +183,19 @@ def soft_sign(x: ArrayLike) -> Array:
 @op(pointwise(REALS, _kinks(-1.0, 1.0)), widen=False)
 def hard_tanh(x: ArrayLike) -> Array:
     """`min(max(x, -1), 1)`. The slope at ±1 is 0."""
-    return jax.nn.hard_tanh(_real(x))
+    return jax.nn.hard_tanh(real_only(x))
 
 
 @op(pointwise(between(-5, 5), _kinks(-3.0, 3.0)))
 def hard_sigmoid(x: ArrayLike) -> Array:
     """`relu6(x + 3) / 6`. The slope at ±3 is 0."""
-    return jax.nn.hard_sigmoid(_real(x))
+    return jax.nn.hard_sigmoid(real_only(x))
 
 
 @op(pointwise(between(-5, 5), _kinks(-3.0, 3.0)))
 def hard_silu(x: ArrayLike) -> Array:
     """`x * hard_sigmoid(x)`, also called hard swish. The slope is 0 at -3, and 1 at 3."""
-    return jax.nn.hard_silu(_real(x))
+    return jax.nn.hard_silu(real_only(x))
 
 
 @op(
@@ -205,13 +206,15 @@ def hard_silu(x: ArrayLike) -> Array:
         case(REALS("n 0")),
     ],
     dtypes=INEXACT,
+    twin=jax.nn.glu,
 )
 def glu(x: ArrayLike, axis: int = -1) -> Array:
     """The first half of `x` along `axis`, times the sigmoid of the second half."""
     x = inexact(x)
     if x.shape[np.lib.array_utils.normalize_axis_index(axis, x.ndim)] % 2:
         raise ValueError(f"axis {axis} of shape {x.shape} must have an even size")
-    return jax.nn.glu(x, axis)
+    value, gate = jnp.split(x, 2, axis)
+    return sigmoids.times_sigmoid(value, gate)
 
 
 @op(
@@ -226,7 +229,7 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
 )
 def swiglu(gate: ArrayLike, value: ArrayLike) -> Array:
     """`silu(gate) * value`."""
-    return sigmoids.silu(inexact(gate)) * value
+    return sigmoids.silu(inexact(gate), value)
 
 
 def _dropout_twin(
@@ -258,6 +261,11 @@ def dropout(
     """
     x = inexact(x)
     return rescaled(x, dropout_mask(x.shape, key, rate, broadcast_dims), rate)
+
+
+def gelu_logit(x: Array) -> Array:
+    """The approximate gelu is `x * sigmoid(gelu_logit(x))`."""
+    return x * (GELU_LINEAR + GELU_CUBIC * x * x)
 
 
 def dropout_mask(
@@ -292,7 +300,7 @@ def _mask_shape(shape: tuple[int, ...], broadcast_dims: tuple[int, ...]) -> tupl
     return tuple(1 if axis in shared else size for axis, size in enumerate(shape))
 
 
-def _real(x: ArrayLike) -> Array:
+def real_only(x: ArrayLike) -> Array:
     if jnp.iscomplexobj(x):
         raise TypeError("complex numbers have no order, so x must be real")
     return jnp.asarray(x)

@@ -20,8 +20,7 @@ def relu(g: Array, result: Array) -> Array:
 @rule(ops.sigmoid)
 def sigmoid(g: Array, x: Array) -> Array:
     """From `x`: `y * (1 - y)` loses every digit in the right tail."""
-    e = sigmoids.decay(x)
-    return g * (e / jnp.square(1 + e))
+    return g * gates.sigmoid_slope(x)
 
 
 @rule(ops.silu)
@@ -62,22 +61,18 @@ def selu(g: Array, x: Array) -> Array:
     return g * _elu_slope(x, ops.SELU_SCALE * ops.SELU_ALPHA, ops.SELU_SCALE)
 
 
-@rule(ops.gelu)
+def _gelu_forward(x: Array, approximate: bool) -> tuple[Array, None]:
+    return ops.gelu(x) if approximate else gates.exact_gelu(ops.real_only(x)), None
+
+
+@rule(ops.gelu, forward=_gelu_forward)
 def gelu(g: Array, x: Array, approximate: bool) -> Array:
-    if not approximate:
-        return g * gates.exact_gelu_slope(x)
-    x = sigmoids.bounded(x)
-    cubic = ops.GELU_CUBIC * x * x
-    return g * gates.gated_slope(x * (ops.GELU_LINEAR + cubic), x * (ops.GELU_LINEAR + 3 * cubic))
+    return g * (gates.tanh_gelu_slope(x) if approximate else gates.exact_gelu_slope(x))
 
 
 @rule(ops.mish)
 def mish(g: Array, x: Array) -> Array:
-    """With `q = sigmoid(-x)`, `tanh(softplus(x))` is `sigmoid(x) * (1 + q) / (1 + q**2)`."""
-    q = sigmoids.sigmoid(-x)
-    damping = 1 / (1 + q * q)
-    factor = (1 + q + 4 * sigmoids.bounded(x) * q * q * damping) * damping
-    return g * sigmoids.times_sigmoid(factor, x)
+    return g * gates.mish_slope(x)
 
 
 @rule(ops.log_sigmoid)
@@ -116,13 +111,13 @@ def hard_silu(g: Array, x: Array) -> Array:
 @rule(ops.glu)
 def glu(g: Array, x: Array, axis: int) -> Array:
     value, gate = jnp.split(x, 2, axis)
-    by_gate = g * gates.times_sigmoid_slope(value, gate)
-    return jnp.concatenate([g * sigmoids.sigmoid(gate), by_gate], axis)
+    by_gate = g * gates.sigmoid_slope(gate, value)
+    return jnp.concatenate([sigmoids.times_sigmoid(g, gate), by_gate], axis)
 
 
 @rule(ops.swiglu)
 def swiglu(g: Array, gate: Array, value: Array) -> Pair:
-    return g * gates.silu_slope(gate, value), g * sigmoids.silu(gate)
+    return g * gates.silu_slope(gate, value), sigmoids.silu(gate, g)
 
 
 def _dropout_forward(x: Array, key: Array, rate: float, broadcast_dims: tuple[int, ...]) -> Pair:

@@ -10,6 +10,7 @@ from refgrad.ops import binary as ops
 from refgrad.ops.support import sigmoids
 from refgrad.rules.support import powers
 from refgrad.rules.support.piecewise import passed
+from refgrad.rules.support.poles import over, times
 
 Pair = tuple[Array, Array]
 
@@ -31,14 +32,14 @@ def multiply(g: Array, x: Array, y: Array) -> Pair:
 
 @rule(ops.divide)
 def divide(g: Array, x2: Array, result: Array) -> Pair:
-    return g / x2, -sum_to(_times(g, result), x2.shape) / x2
+    return over(g, x2), over(-sum_to(times(g, result), x2.shape), x2)
 
 
 @rule(ops.power)
 def power(g: Array, x1: Array, x2: Array, result: Array) -> Pair:
     x, y = x1.astype(result.dtype), x2.astype(result.dtype)
     by_base, by_exponent = powers.base_slope(x, y, result), powers.exponent_slope(x, y, result)
-    return _times(g, by_base), _times(g, by_exponent)
+    return times(g, by_base), times(g, by_exponent)
 
 
 @rule(ops.maximum)
@@ -73,7 +74,7 @@ def where(g: Array, condition: Array) -> Pair:
 @rule(ops.remainder)
 def remainder(g: Array, x1: Array, x2: Array, result: Array) -> Pair:
     """The quotient comes from the result: `floor(x1 / x2)` may round across a jump."""
-    return g, _times(g, jnp.round(result / x2 - x1 / x2))
+    return g, times(g, jnp.round(result / x2 - x1 / x2))
 
 
 @rule(ops.arctan2)
@@ -101,14 +102,6 @@ def logaddexp2(g: Array, x1: Array, x2: Array) -> Pair:
 @rule(ops.copysign)
 def copysign(g: Array, x1: Array, x2: Array) -> tuple[Array, None]:
     return jnp.where(jnp.signbit(x2), -g, g) * jnp.sign(x1), None
-
-
-def _times(g: Array, slope: Array) -> Array:
-    """`g * slope`, with an infinite slope as two finite factors, so that a zero `g` gives 0."""
-    if jnp.iscomplexobj(slope):
-        return g * slope
-    huge, infinite = jnp.finfo(slope.dtype).max, jnp.isinf(slope)
-    return g * jnp.where(infinite, huge * jnp.sign(slope), slope) * jnp.where(infinite, huge, 1)
 
 
 def _shared(g: Array, value: Array, *winners: Array) -> tuple[Array, ...]:

@@ -1,0 +1,111 @@
+"""The lattice of connectionist temporal classification (CTC), and the sum over its paths.
+
+A sequence of N labels has N label states, and N + 1 blank states around them. The batch axis
+comes last, so that a step along the states is a contiguous slice.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from refgrad.core import BoolArray, IntArray
+from refgrad.ops.support.exponentials import nonzero, peak
+from refgrad.ops.support.labels import wrapped
+
+IMPOSSIBLE = -1e30  # the logarithm of 0, kept finite so that differences of it are not NaN
+
+
+class States(NamedTuple):
+    """A number for each state."""
+
+    blanks: Array  # [..., N + 1, B]
+    labels: Array  # [..., N, B]
+
+
+class Lattice(NamedTuple):
+    classes: Array  # [N + 1, B]: the blank, then the labels
+    skipped: Array  # [T, B]: true for a padded frame
+    leaps: Array  # [N, B]: the log-weight of reaching a label straight from the one before
+    end: Array  # [N + 1, B]: true at the blank after the last label
+
+
+class Paths(NamedTuple):
+    """The log-weight of all the paths into each state, the alpha of the literature."""
+
+    before: States  # each frame
+    after: States  # the last frame
+
+
+def lattice_of(
+    logits: Array,
+    logit_paddings: BoolArray,
+    labels: IntArray,
+    label_paddings: BoolArray,
+    blank_id: int,
+    log_epsilon: float,
+) -> Lattice:
+    frames, spelling = jnp.shape(logit_paddings), jnp.shape(labels)
+    if logits.ndim != 3 or logits.shape[:2] != frames:
+        raise ValueError(
+            "logits and logit_paddings must have the shapes [batch, frames, classes] and "
+            f"[batch, frames], not {logits.shape} and {frames}"
+        )
+    if spelling[:-1] != frames[:1] or spelling != jnp.shape(label_paddings):
+        raise ValueError(
+            f"labels and label_paddings must both have the shape [{frames[0]}, length], not "
+            f"{spelling} and {jnp.shape(label_paddings)}"
+        )
+    if not 0 <= blank_id < logits.shape[2]:
+        raise ValueError(f"blank_id {blank_id} is not one of the {logits.shape[2]} classes")
+    padded = jnp.transpose(label_paddings) != 0
+    labels = jnp.where(padded, blank_id, wrapped(labels, logits.shape[2]).T)
+    classes = shifted(labels, 1, 0, blank_id)
+    leaps = jnp.where(labels == classes[:-1], max(log_epsilon, IMPOSSIBLE), 0)
+    end = jnp.arange(len(classes))[:, None] == jnp.sum(~padded, 0)
+    return Lattice(classes, jnp.transpose(logit_paddings) != 0, leaps.astype(logits.dtype), end)
+
+
+def shifted(x: Array, before: int, after: int, fill: float) -> Array:
+    """`x` with this many states added at each end, or removed if negative."""
+    widths = [(0, 0, 0)] * (x.ndim - 2) + [(before, after, 0), (0, 0, 0)]
+    return lax.pad(x, jnp.asarray(fill, x.dtype), widths)
+
+
+def routes(states: States, leaps: Array) -> tuple[list[Array], list[Array]]:
+    """The log-weights of the ways into each blank and each label, from the nearest state back."""
+    blanks, labels = states
+    previous = shifted(labels, 1, 0, IMPOSSIBLE)
+    return [blanks, previous], [labels, blanks[..., :-1, :], previous[..., :-1, :] + leaps]
+
+
+def log_sum(terms: list[Array]) -> Array:
+    """The largest term is sorted out, because it needs no exponential."""
+    largest, others = terms[0], []
+    for term in terms[1:]:
+        others.append(jnp.where(term > largest, largest, term))
+        largest = jnp.where(term > largest, term, largest)
+    return largest + jnp.log(sum((jnp.exp(term - largest) for term in others), 1))
+
+
+def loss_of(logits: Array, lattice: Lattice, log_epsilon: float) -> tuple[Array, Paths]:
+    """Paths are scored from each frame's largest logit, and normalized once at the end."""
+    largest = peak(logits, -1)
+    emitted = jnp.take_along_axis(
+        logits, lattice.classes.T[:, None], -1, wrap_negative_indices=False
+    )
+    scores = jnp.maximum(emitted - largest, IMPOSSIBLE).transpose(1, 2, 0)
+
+    def step(states: States, frame: tuple[Array, Array]) -> tuple[States, States]:
+        score, skipped = frame
+        moves = zip(states, routes(states, lattice.leaps), (score[:1], score[1:]))
+        moved = (jnp.where(skipped, old, log_sum(ways) + gain) for old, ways, gain in moves)
+        return States(*moved), states
+
+    forbidden = jnp.full_like(lattice.leaps, max(log_epsilon, IMPOSSIBLE))
+    start = States(shifted(forbidden, 1, 0, 0), forbidden)
+    after, before = lax.scan(step, start, (scores, lattice.skipped))
+    weight = jnp.sum(log_sum(routes(after, lattice.leaps)[0]), 0, where=lattice.end)
+    totals = nonzero(jnp.sum(jnp.exp(logits - largest), -1))
+    loss = jnp.sum(jnp.log(totals), -1, where=~lattice.skipped.T) - weight
+    return jnp.where(weight < IMPOSSIBLE / 2, jnp.inf, loss), Paths(before, after)
