@@ -81,7 +81,7 @@ def erfc(x: ArrayLike) -> Array:
     return jax.scipy.special.erfc(x)
 
 
-@op(cases=pointwise(between(-0.95, 0.95)))
+@op(cases=pointwise(between(-0.95, 0.95)), widen=False)
 def erfinv(x: ArrayLike) -> Array:
     """The inverse of `erf`. The slope at -1 and 1 is `inf`."""
     return jax.scipy.special.erfinv(x)

@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from refgrad.core import Array, rule
+from refgrad.core import Array, rule, widened
 from refgrad.ops import special as ops
 from refgrad.ops.support import gamma
 from refgrad.ops.support.entropy import log_ratio, positive_pair, unless_masked
@@ -28,9 +28,9 @@ def erfc(g: Array, x: Array) -> Array:
 
 @rule(ops.erfinv)
 def erfinv(g: Array, x: Array, result: Array) -> Array:
-    """`erfinv(x) = ndtri((1 + x) / 2) / sqrt(2)`."""
-    z, tail = math.sqrt(2) * jnp.abs(result), (1 - jnp.abs(x)) / 2
-    return times(g, quantile_slope(z, tail, scale=math.sqrt(1 / 8)))
+    """`erfinv(x) = ndtri((1 + x) / 2) / sqrt(2)`. A half-precision result is start enough."""
+    z, tail = math.sqrt(2) * jnp.abs(widened(result)), (1 - jnp.abs(widened(x))) / 2
+    return times(widened(g), quantile_slope(z, tail, scale=math.sqrt(1 / 8)))
 
 
 @rule(ops.ndtr)
@@ -82,7 +82,7 @@ def xlog1py(g: Array, x: Array, y: Array) -> tuple[Array, Array]:
 
 @rule(ops.entr)
 def entr(g: Array, x: Array) -> Array:
-    return times(g, jnp.where(x < 0, 0, -one_plus_log(x, jnp.log(jnp.abs(x)))))
+    return times(g, jnp.where(x < 0, 0, -one_plus_log(x, jnp.log(x))))
 
 
 @rule(ops.rel_entr)

@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+from jax import lax
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.core.dtypes import is_complex, is_inexact
@@ -24,7 +25,10 @@ def negative(g: Array) -> Array:
 
 @rule(ops.abs)
 def abs(g: Array, x: Array) -> Array:
-    return g * jnp.conj(ops.sign(x))
+    """The real sign is spelt out because `jnp.sign` is slow in bfloat16."""
+    if is_complex(x):
+        return g * jnp.conj(ops.sign(x))
+    return g * jnp.where(x < 0, -1, jnp.where(x > 0, 1, lax.stop_gradient(x)))
 
 
 @rule(ops.sign)
@@ -106,10 +110,17 @@ def cos(g: Array, x: Array) -> Array:
     return -g * jnp.sin(x)
 
 
-@rule(ops.tan)
-def tan(g: Array, x: Array, result: Array) -> Array:
-    """Away from the real axis the result rounds to `1j`, and `1 + result**2` cancels."""
-    return g * (sech_squared(1j * x) if is_complex(x) else 1 + result * result)
+def _tan_and_slope(x: Array) -> tuple[Array, Array]:
+    """On the CPU a sine and a cosine together cost less than a tangent."""
+    if is_complex(x):  # both overflow far from the real axis, where `1 + tan(x)**2` cancels
+        return jnp.tan(x), sech_squared(1j * x)
+    secant = 1 / jnp.cos(x)
+    return jnp.sin(x) * secant, secant * secant
+
+
+@rule(ops.tan, forward=_tan_and_slope)
+def tan(g: Array, saved: Array) -> Array:
+    return g * saved
 
 
 @rule(ops.arcsin)

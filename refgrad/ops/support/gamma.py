@@ -35,7 +35,7 @@ def digamma_gap(start: Array, end: Array, step: Array) -> Array:
     falling = step < 0
     logarithm = jnp.log1p(jnp.where(falling, -step, step) / jnp.where(falling, far, near))
     rest = correction + recurrence + jnp.where(falling, -logarithm, logarithm)
-    return rest + step / end * (1 / start)
+    return rest + step / end * (1 / start)  # XLA would multiply two divisors, which may underflow
 
 
 def reflected(x: Array) -> Array:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.ops.support.gamma import asymptotics, digamma_gap, reflected
-from refgrad.ops.support.half_turns import fraction, sin_pi_over_pi
+from refgrad.ops.support.half_turns import fraction, pi_cot_pi, sin_pi_over_pi
 from refgrad.ops.support.polynomials import horner
 
 
@@ -31,10 +31,16 @@ def digamma_rise(x: Array, step: Array) -> Array:
     boost = 2.0 ** (-jnp.finfo(x.dtype).minexp // 4)
     minute = jnp.abs(distance) * boost**2 < start
     gap = digamma_gap(start, end, distance * jnp.where(minute, boost, 1))
+    return gap * jnp.where(minute, 1 / boost, 1) + _reflections(x, step, starts_below, ends_below)
 
-    # Each reflected end brings a cotangent, and 1/2 stands in for the others, where that is 0.
+
+def _reflections(x: Array, step: Array, starts_below: Array, ends_below: Array) -> Array:
+    """`pi * cot(pi * x)` at a start below 0, less the same at an end below 0."""
+    turn = fraction(step)
     first = jnp.where(starts_below, fraction(x), 0.5)
-    last = jnp.where(ends_below, fraction(x) + fraction(step), 0.5)
-    between = jnp.where(starts_below & ends_below, fraction(step), last - first)
-    cotangents = sin_pi_over_pi(between) / sin_pi_over_pi(first) * (1 / sin_pi_over_pi(last))
-    return gap * jnp.where(minute, 1 / boost, 1) + cotangents
+    last = jnp.where(ends_below, fraction(x) + turn, 0.5)
+    one = pi_cot_pi(jnp.where(starts_below, first, -last))
+    # The difference of two is a quotient of sines. The `where` keeps XLA from merging the divisors.
+    ratio = jnp.where(starts_below & ends_below, sin_pi_over_pi(turn) / sin_pi_over_pi(first), 0)
+    both = ratio / sin_pi_over_pi(last)
+    return jnp.where(starts_below == ends_below, both, one)

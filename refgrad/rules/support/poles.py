@@ -13,9 +13,9 @@ def times(g: Array, slope: Array) -> Array:
     """`g * slope`, with `0 * inf = 0`."""
     if is_complex(slope):
         return g * slope
-    infinite, huge = jnp.isinf(slope), jnp.finfo(slope.dtype).max
-    first = jnp.where(infinite, jnp.where(slope < 0, -huge, huge), slope)
-    return g * first * jnp.where(infinite, huge, 1)
+    huge = jnp.finfo(slope.dtype).max
+    finite = jnp.where(slope > huge, huge, jnp.where(slope < -huge, -huge, slope))
+    return g * finite * jnp.where(finite == slope, 1, huge)
 
 
 def over(g: Array, divisor: Array) -> Array:

@@ -71,7 +71,7 @@ def betaln(a, b):
 
 
 def betaln_slope(a, b):
-    if abs(b) < min(abs(a), 1) * 2.0**-100 or (abs(b) < a * 2.0**-100):
+    if abs(b) < max(a, min(-a, 1)) * 2.0**-60:
         return -b * trigamma(a)
     return digamma(a) - digamma(a + b)
 
@@ -85,7 +85,7 @@ def i1e(x):
 
 
 def i0e_slope(x):
-    return -mp.sign(x) / 2 * mp.hyp1f1(1.5, 3, -2 * abs(x))
+    return -mp.sign(x) * mp.hyp1f1(1.5, 2, -2 * abs(x))
 
 
 def i1e_slope(x):
