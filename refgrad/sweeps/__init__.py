@@ -1,0 +1,1 @@
+"""Runs many cases in worker processes, and keeps their results."""

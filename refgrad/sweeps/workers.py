@@ -1,0 +1,157 @@
+"""A worker process, watched from outside: whatever a job does to it, a record comes back."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from concurrent.futures import Future, wait
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import pebble
+import psutil
+
+from refgrad.sweeps import inside_worker
+from refgrad.sweeps.cache import cache_folder
+from refgrad.sweeps.devices import Environment
+from refgrad.sweeps.inside_worker import Setup
+from refgrad.sweeps.jobs import Job
+from refgrad.sweeps.mistakes import UsageError
+from refgrad.sweeps.records import Outcome, Record, Verdict, mishap
+
+GIB = 2**30
+MOST_JOBS = 100
+MOST_GROWTH = GIB // 2
+"""JAX keeps all that it compiles, so a process is replaced after this many jobs or bytes."""
+
+START_TIMEOUT = 600
+POLL = 0.05
+
+# A fork server that has imported JAX, but never started it, replaces a worker in milliseconds.
+_CONTEXT = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+
+
+class Worker:
+    """Runs one job at a time. Its process is started, and replaced, as the jobs require."""
+
+    def __init__(self, memory_share: float = 1) -> None:
+        self._default_limit = 0.8 * memory_share * psutil.virtual_memory().total
+        self._process: _Process | None = None
+        self._abandoned = False
+
+    def survey(self, backend: str) -> Environment:
+        self.close()
+        with contextlib.closing(_Process(Setup(backend))) as process:
+            return process.environment
+
+    def run(self, job: Job, code: str, device: int | None = None, run: str = "") -> Record:
+        setup = Setup(job.backend, device, job.several_devices, job.files, run)
+        if self._process and not self._process.serves(setup):
+            self.close()
+        process = self._process = self._process or _Process(setup)
+        limit = job.memory * GIB if job.memory else self._default_limit
+        began, peak = time.monotonic(), 0
+        future = process.submit(job, code)
+        while not self._abandoned:
+            peak = max(peak, held := process.memory())
+            # The pool reports a dead process shortly, unless its exit status was 0.
+            if wait([future], POLL if held else 2).done or not held or peak > limit:
+                break
+        seconds = time.monotonic() - began
+        if future.done() and not future.exception():
+            outcome, sources = future.result()
+        else:
+            outcome, sources = process.mishap(future, job, limit if peak > limit else None), {}
+            self.close()
+        if outcome.verdict is Verdict.ERROR and job.backend != "cpu":
+            self.close()  # an accelerator stays unusable after some errors
+        return job.record(
+            outcome,
+            device=outcome.device or process.environment.device,
+            seconds=round(seconds, 3),
+            memory=peak,
+            versions=process.environment.versions,
+            code=code,
+            environment=process.environment.digest,
+            sources=sources,
+        )
+
+    def abandon(self) -> None:
+        """From another thread, make `run` give up its job."""
+        self._abandoned = True
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.close()
+
+
+class _Process:
+    def __init__(self, setup: Setup) -> None:
+        descriptor, name = tempfile.mkstemp(prefix="refgrad-", suffix=".log")
+        os.close(descriptor)
+        self._setup, self._log, self._jobs, self._settled = setup, Path(name), 0, 0
+        _CONTEXT.set_forkserver_preload(["refgrad.sweeps.certification", inside_worker.__name__])
+        self._pool = pebble.ProcessPool(1, context=_CONTEXT)
+        try:
+            arguments = setup, self._log, cache_folder()
+            started = self._pool.schedule(inside_worker.start, arguments, timeout=START_TIMEOUT)
+            pid, self.environment = started.result()
+            self._process = psutil.Process(pid)
+        except (OSError, BrokenProcessPool) as error:
+            output = self._output()
+            self.close()
+            raise UsageError(
+                f"a {setup.backend} worker did not start: {error}\n{output}"
+            ) from error
+        except BaseException:
+            self.close()
+            raise
+
+    def serves(self, setup: Setup) -> bool:
+        held = self.memory()
+        self._settled = self._settled or held
+        fresh = self._jobs < MOST_JOBS and 0 < held < self._settled + MOST_GROWTH
+        return fresh and setup == self._setup
+
+    def submit(self, job: Job, code: str) -> Future:
+        self._jobs += 1
+        return self._pool.schedule(inside_worker.perform, (job, code), timeout=job.timeout)
+
+    def memory(self) -> int:
+        """Resident bytes, or 0 once the process has ended."""
+        try:
+            return self._process.memory_info().rss
+        except psutil.Error:
+            return 0
+
+    def mishap(self, future: Future, job: Job, broken_limit: float | None) -> Outcome:
+        error = future.exception() if future.done() else None
+        if broken_limit:
+            return mishap("memory", f"ran out of memory: it passed {broken_limit / GIB:.3g} GiB")
+        if isinstance(error, TimeoutError):
+            return mishap("timeout", f"timed out after {job.timeout:g} s", self._output())
+        if error and not isinstance(error, pebble.ProcessExpired):
+            return mishap("crashed", f"lost its worker: {error}", self._output())
+        return mishap("crashed", _death(error.exitcode if error else 0), self._output())
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._pool.join()
+        self._log.unlink(missing_ok=True)
+
+    def _output(self) -> str:
+        with self._log.open("rb") as file:
+            file.seek(max(0, self._log.stat().st_size - 16_000))
+            return file.read().decode(errors="replace")
+
+
+def _death(status: int) -> str:
+    if status >= 0:
+        return f"ended its worker with exit status {status}"
+    name = {number: number.name for number in signal.Signals}.get(-status)  # type: ignore[call-overload]
+    hint = ", which the system sends when memory runs out" if name == "SIGKILL" else ""
+    return f"crashed its worker with {name or f'signal {-status}'}{hint}"

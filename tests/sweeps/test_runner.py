@@ -1,0 +1,170 @@
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from refgrad.sweeps import cache, fingerprints
+from refgrad.sweeps.config import Sweep
+from refgrad.sweeps.expansion import expand
+from refgrad.sweeps.mistakes import UsageError
+from refgrad.sweeps.records import Verdict
+from refgrad.sweeps.runner import Progress, Shard
+from refgrad.sweeps.settings import Settings
+from refgrad.sweeps.targets import find_targets
+from tests.sweeps.scripted import Scripted
+
+JOBS = [Scripted(name=name) for name in "abcde"]
+
+KERNEL = """
+import pathlib
+import early
+
+def kernel():
+    import late
+    table = pathlib.Path(__file__).with_name("table.txt").read_text()
+    return early.VALUE + late.VALUE + int(table) + 0
+"""
+
+
+def lines(folder):
+    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's kernel, whose result is the sum of what four files hold."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    files = {"kernel.py": KERNEL, "early.py": "VALUE = 0", "late.py": "VALUE = 0", "table.txt": "0"}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    monkeypatch.syspath_prepend(folder)
+    return folder
+
+
+def calling(folder):
+    (target,) = find_targets(["kernel.py:kernel"], folder)
+    return [Scripted(name="call", action=("call",), target=target)]
+
+
+def test_each_result_is_on_disk_when_it_arrives(sweep, tmp_path):
+    seen = []
+
+    class Watcher(Progress):
+        def advance(self, record):
+            seen.append(len(lines(tmp_path / "out")))
+
+    sweep(JOBS, progress=Watcher())
+    assert seen == [1, 2, 3, 4, 5]
+    first = lines(tmp_path / "out")[0]
+    assert (first["format"], first["case"], first["target"]) == (1, "a", "scripted")
+    assert first["versions"].keys() >= {"jax", "jaxlib", "numpy", "python"}
+
+
+def test_a_torn_line_is_run_again_and_leaves_a_clean_file(sweep, tmp_path):
+    sweep(JOBS)
+    results = tmp_path / "out" / "results.jsonl"
+    results.write_bytes(results.read_bytes()[:-40])
+    assert sweep(JOBS).reused == 4
+    assert [record["case"] for record in lines(tmp_path / "out")] == list("abcde")
+
+
+def test_errors_are_run_again_and_rerun_runs_everything(sweep):
+    jobs = [Scripted(name=verdict, verdict=verdict) for verdict in Verdict]
+    assert [sweep(jobs).reused, sweep(jobs).reused, sweep(jobs, rerun=True).reused] == [0, 4, 0]
+
+
+def test_cases_that_left_the_config_leave_the_file(sweep, tmp_path):
+    sweep(JOBS)
+    assert sweep(JOBS[1:3]).reused == 2
+    assert [record["case"] for record in lines(tmp_path / "out")] == ["b", "c"]
+
+
+def test_shards_in_one_folder_keep_each_others_results(sweep, tmp_path):
+    for index in range(2):
+        sweep(JOBS, shard=Shard(index, 2))
+    assert [record["case"] for record in lines(tmp_path / "out")] == list("abcde")
+
+
+def test_an_empty_shard_is_a_mistake(sweep):
+    with pytest.raises(UsageError, match="none in shard 5/6"):
+        sweep(JOBS, shard=Shard(5, 6))
+
+
+def test_editing_any_file_that_the_kernel_used_reruns_it(sweep, project):
+    assert sweep(calling(project)).records[0].reason == "0"
+    (project / "unrelated.py").write_text("VALUE = 0")
+    assert sweep(calling(project)).reused == 1
+    for edits, name in enumerate(["kernel.py", "early.py", "late.py", "table.txt"], 1):
+        (project / name).write_text((project / name).read_text().replace("0", "10"))
+        run = sweep(calling(project))
+        assert (run.reused, run.records[0].reason) == (0, str(10 * edits)), name
+
+
+def test_a_copy_of_the_project_does_not_inherit_its_verdicts(sweep, project, tmp_path):
+    sweep(calling(project))
+    copy = shutil.copytree(project, tmp_path / "copy")
+    (copy / "table.txt").write_text("5")
+    assert sweep(calling(copy)).records[0].reason == "5"
+
+
+def test_code_that_changes_during_a_run_gives_no_verdict(sweep, project):
+    class Editor(Progress):
+        def begin(self, total, reused):
+            (project / "kernel.py").write_text(KERNEL + "# edited")
+
+    (record,) = sweep(calling(project), progress=Editor()).records
+    assert record.verdict == "error"
+    assert "code differs" in record.reason
+
+
+def test_other_compiler_flags_rerun_everything(sweep, monkeypatch):
+    sweep(JOBS)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
+    assert sweep(JOBS).reused == 0
+
+
+@pytest.mark.parametrize(
+    ("module", "counts"),
+    [
+        ("rules.normalization", True),
+        ("ops.normalization", True),
+        ("rules.support.softmax", True),
+        ("core.engine", True),
+        ("certifier.__init__", True),
+        ("rules.fft", False),
+    ],
+)
+def test_a_built_in_rests_on_its_modules_their_helpers_and_the_certifier(
+    monkeypatch, module, counts
+):
+    job = expand([Sweep(Settings.read({"target": "softmax"}))])[0]
+    before = job.code()
+    name = f"refgrad.{module}"
+    monkeypatch.setitem(fingerprints._OWN_SOURCE, name, fingerprints._OWN_SOURCE[name] + "# edit")
+    fingerprints.own_code.cache_clear()
+    after = job.code()
+    fingerprints.own_code.cache_clear()
+    assert (after != before) == counts
+
+
+@pytest.mark.parametrize("backend", ["gpu", "tpu"])
+def test_a_missing_backend_stops_the_sweep_before_any_case(sweep, tmp_path, backend):
+    if any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "accel0", "vfio/0")):
+        pytest.skip("this machine may have the backend")
+    with pytest.raises(UsageError, match=f"(?i){backend}"):
+        sweep([JOBS[0], replace(JOBS[1], backend=backend)])
+    assert not (tmp_path / "out" / "results.jsonl").exists()
+
+
+def test_pruning_keeps_the_newest_entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("REFGRAD_CACHE_DIR", str(tmp_path))
+    (tmp_path / "compiled").mkdir()
+    for age in range(5):
+        path = tmp_path / "compiled" / f"{age}-cache"
+        path.write_bytes(bytes(100))
+        os.utime(path, (1000 - age, 1000 - age))
+    cache.prune(limit=250)
+    assert sorted(os.listdir(tmp_path / "compiled")) == ["0-cache", "1-cache"]

@@ -1,0 +1,100 @@
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import distributed
+import psutil
+import pytest
+
+from refgrad.sweeps.cluster import ClusterPool
+from refgrad.sweeps.config import read_config
+from refgrad.sweeps.expansion import expand
+from refgrad.sweeps.merging import merge
+from refgrad.sweeps.runner import Shard
+from tests.sweeps.scripted import Scripted, arrivals, eventually
+
+KERNELS = """
+import jax
+
+@jax.custom_vjp
+def square(x):
+    if len(x) == 3:
+        raise ValueError("three")
+    return x * x
+
+square.defvjp(lambda x: (square(x), x), lambda x, g: ((2 * g * x).at[4:].set(0),))
+"""
+CONFIG = """
+dtypes = "f32"
+shrink = false
+[[sweep]]
+target = "kernels.py:square"
+args = ["n"]
+dims = { n = [2, 3, 5] }
+[[sweep]]
+target = "exp"
+cases = 0
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("REFGRAD_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+        with distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            worker_dashboard_address="127.0.0.1:0",
+            local_directory=str(tmp_path_factory.mktemp("dask")),
+        ) as cluster:
+            yield cluster
+
+
+def test_every_way_to_run_gives_the_same_results(sweep, tmp_path, cluster):
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    (tmp_path / "sweep.toml").write_text(CONFIG)
+    jobs = expand(read_config(tmp_path / "sweep.toml"))
+
+    def results(records):
+        return {r.case: (r.verdict, r.reason, r.findings, r.resolution) for r in records}
+
+    alone = results(sweep(jobs, "one").records)
+    assert [r[0] for r in alone.values()] == ["certified", "error", "refuted", "certified"]
+    assert results(sweep(jobs[::-1], "two", workers=2).records) == alone
+    for index in range(3):
+        sweep(jobs, f"shard{index}", shard=Shard(index, 3))
+    merged, gaps = merge(tmp_path / f"shard{index}" for index in range(3))
+    assert (results(merged), gaps) == (alone, [])
+    assert (
+        results(sweep(jobs, "dask", pool=ClusterPool(cluster.scheduler_address)).records) == alone
+    )
+    assert sweep(jobs, "dask", pool=ClusterPool(cluster.scheduler_address)).reused == 3
+
+
+def test_a_cluster_outlives_crashes_hangs_and_a_killed_worker(sweep, tmp_path, cluster):
+    gate = tmp_path / "gate"
+    jobs = [
+        Scripted(name="held", action=("wait", str(gate))),
+        Scripted(name="crash", action=("segfault",)),
+        Scripted(name="hang", action=("hang",), timeout=1),
+        *(Scripted(name=str(i)) for i in range(6)),
+    ]
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(sweep, jobs, pool=ClusterPool(cluster.scheduler_address))
+        try:
+            (first,) = eventually(lambda: arrivals(gate))
+            ancestors = {process.pid for process in psutil.Process(first).parents()}
+            (victim,) = ancestors & {nanny.pid for nanny in cluster.workers.values()}
+            os.kill(victim, signal.SIGKILL)
+            eventually(lambda: len(arrivals(gate)) == 2)
+        finally:
+            gate.touch()
+        held, crash, hang, *rest = running.result().records
+    assert (held.verdict, crash.error, hang.error) == ("certified", "crashed", "timeout")
+    assert {record.verdict for record in rest} == {"certified"}
+    eventually(lambda: not any(map(psutil.pid_exists, arrivals(gate))))
