@@ -54,6 +54,7 @@ def _describe(target: Target) -> None:
         say(f"  unsupported in {scope}: {limitation.reason}")
     for number, case in enumerate(op.cases):
         sizes = " ".join(f"{name}={size}" for name, size in case.sizes.items())
-        notes = "; ".join(filter(None, [sizes, case.dtypes and f"only {' '.join(case.dtypes)}"]))
+        only = f"only {' '.join(case.dtypes)}" if case.dtypes else ""
+        notes = "; ".join(filter(None, [sizes, only]))
         say(f"{number:4}  {case}" + (f"  ({notes})" if notes else ""))
     say()

@@ -2,8 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ import jax
 from refgrad import certifier
 from refgrad.core import Case
 from refgrad.core.cases import Input
-from refgrad.core.dtypes import needs_x64
-from refgrad.core.partition import on_arrays
+from refgrad.core.dtypes import is_inexact, needs_x64
+from refgrad.core.partition import partition
 from refgrad.sweeps.arguments import described, with_options
 from refgrad.sweeps.jobs import Job
 from refgrad.sweeps.records import Outcome, Verdict
@@ -25,6 +25,7 @@ from refgrad.sweeps.targets import Target
 @dataclass(frozen=True, kw_only=True)
 class Certification(Job):
     number: int = 0  # of the op's own case, if there are no `args`
+    namesake: bool = False  # whether an earlier case reads the same, as two lambdas do
     args: Sequence[Any] | None = None
     kwargs: Mapping[str, Argument] = field(default_factory=dict)
     reference: Target | None = None
@@ -83,27 +84,28 @@ class Certification(Job):
         if rule and (limitation := rule.op.limitation(self.backend, self.dtype)):
             return Outcome(verdict=Verdict.UNSUPPORTED, reason=limitation.reason)
         certificate = self._certificate()
-        report = "" if certificate else str(certificate)
+        report = "" if certificate else str(replace(certificate, reproduce="")).rstrip()
         return Outcome.model_validate(certificate.to_dict() | {"report": report})
 
     def _certificate(self) -> certifier.Certificate:
         rule, case = self.target.rule, self.case()
         options: dict[str, Any] = {
+            "order": self.order if case.smooth else 1,
             "checks": self.checks,
             "backend": self.backend,
             "seed": self.seed,
         }
         if rule and not self._aids and self.argnums is None:
-            return certifier.certify_case(rule, case, self.dtype, order=self.order, **options)
+            return certifier.certify_case(rule, case, self.dtype, **options)
         args, kwargs = case.draw(self.dtype, self.seed)
-        function, arrays = on_arrays(self.target.function, args, kwargs)
+        arrays = (*args, *(x for x in kwargs.values() if _floats(x)))
         for role, target in self._aids.items():
-            options[role] = on_arrays(target.function, args, kwargs)[0]
-        wide = any(needs_x64(x.dtype) for x in arrays)
-        with jax.enable_x64(wide or jax.config.jax_enable_x64):
-            return certifier.certify(
-                function, arrays, argnums=self.argnums, order=self.order, **options
-            )
+            options[role] = _by_position(target.function, len(args), kwargs)
+        options["argnums"] = self.argnums or [i for i, x in enumerate(arrays) if _floats(x)]
+        wide = any(needs_x64(x.dtype) for x in _floats(arrays))
+        function = _by_position(self.target.function, len(args), kwargs)
+        with jax.enable_x64(wide or needs_x64(self.dtype)):
+            return certifier.certify(function, arrays, **options)
 
     @property
     def _aids(self) -> dict[str, Target]:
@@ -125,7 +127,24 @@ class Certification(Job):
     def _title(self, call: str) -> str:
         choices = [*((role, target.name) for role, target in self._aids.items()), *self._choices()]
         words = [f"{self.target.name}({call})", self.dtype, *(f"{k}={v}" for k, v in choices)]
-        return " ".join(words)
+        return " ".join(words + [f"case={self.number}"] * self.namesake)
+
+
+def _floats(tree: Any) -> list[Any]:
+    return partition(tree, is_inexact)[0]
+
+
+def _by_position(function: Callable[..., Any], count: int, kwargs: dict) -> Callable[..., Any]:
+    """`function` with its keywords bound, but for float arrays, which follow its `count` others."""
+    names = [name for name, x in kwargs.items() if _floats(x)]
+
+    def call(*args: Any) -> Any:
+        return function(*args[:count], **kwargs | dict(zip(names, args[count:])))
+
+    if not names:
+        call.__wrapped__ = function  # type: ignore[attr-defined]  # for its parameters' names
+    call.__name__ = getattr(function, "__name__", type(function).__name__)
+    return call
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class ClusterPool:
 def _worker(run: str) -> Iterator[Worker]:
     multiprocessing.current_process().daemon = False  # as Dask starts it, it may have no children
     share = 1 / distributed.get_worker().state.nthreads
-    worker, _ = _idle.pop(threading.get_ident(), None) or (Worker(share), run)
+    worker, _ = _idle.pop(threading.get_ident(), (Worker(share), run))
     try:
         yield worker
     finally:

@@ -12,7 +12,6 @@ import numpy as np
 from refgrad.certifier import device_for
 from refgrad.sweeps.fingerprints import LIBRARIES, digest
 
-BACKENDS = ("cpu", "gpu", "tpu")
 SETTINGS = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE", "PYTHONPATH")
 
 

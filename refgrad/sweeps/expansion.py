@@ -108,6 +108,9 @@ def _grid(job: Certification, settings: Settings) -> _Grid:
         for dtype in dict.fromkeys(settings.dtypes)
         if (not rule or dtype in rule.op.dtypes) and dtype in (case.dtypes or [dtype])
     ]
+    if rule and job.args is None:
+        *earlier, own = map(str, rule.op.cases[: job.number + 1])
+        job = replace(job, namesake=own in earlier)
     return _Grid(job, case, choices, dtypes)
 
 

@@ -18,8 +18,7 @@ from pydantic import (
 )
 
 from refgrad import core
-from refgrad.certifier import CHECKS
-from refgrad.sweeps.devices import BACKENDS
+from refgrad.certifier import BACKENDS, CHECKS
 from refgrad.sweeps.mistakes import UsageError, suggestion
 
 LARGEST_SIZE = 2**31 - 1

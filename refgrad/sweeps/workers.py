@@ -134,9 +134,10 @@ class _Process:
             return mishap("memory", f"ran out of memory: it passed {broken_limit / GIB:.3g} GiB")
         if isinstance(error, TimeoutError):
             return mishap("timeout", f"timed out after {job.timeout:g} s", self._output())
-        if error and not isinstance(error, pebble.ProcessExpired):
-            return mishap("crashed", f"lost its worker: {error}", self._output())
-        return mishap("crashed", _death(error.exitcode if error else 0), self._output())
+        if isinstance(error, pebble.ProcessExpired):
+            return mishap("crashed", _death(error.exitcode), self._output())
+        reason = f"lost its worker: {error}" if error else _death(0)
+        return mishap("crashed", reason, self._output())
 
     def close(self) -> None:
         self._pool.stop()
@@ -152,6 +153,6 @@ class _Process:
 def _death(status: int) -> str:
     if status >= 0:
         return f"ended its worker with exit status {status}"
-    name = {number: number.name for number in signal.Signals}.get(-status)  # type: ignore[call-overload]
+    name = {number.value: number.name for number in signal.Signals}.get(-status)
     hint = ", which the system sends when memory runs out" if name == "SIGKILL" else ""
     return f"crashed its worker with {name or f'signal {-status}'}{hint}"
