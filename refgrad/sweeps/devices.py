@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from refgrad.certifier import device_for
+from refgrad.certifier.devices import describe
 from refgrad.sweeps.fingerprints import LIBRARIES, digest
 
 SETTINGS = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE", "PYTHONPATH")
@@ -27,10 +28,10 @@ def survey(backend: str) -> Environment:
     """This process's libraries and device. It starts JAX only for an accelerator."""
     versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
     versions["python"] = platform.python_version()
-    device, count = "cpu", 1
+    device, count = "cpu:0", 1
     if backend != "cpu":
         first = device_for(backend)
-        device, versions["runtime"] = first.device_kind, first.client.platform_version
+        device, versions["runtime"] = describe(first), first.client.platform_version
         chips = {str(getattr(d, "coords", d.id)) for d in jax.local_devices(backend=backend)}
         count = len(chips)
     processor = platform.machine(), np.show_config("dicts").get("SIMD Extensions")

@@ -68,9 +68,10 @@ class Worker:
             self.close()
         if outcome.verdict is Verdict.ERROR and job.backend != "cpu":
             self.close()  # an accelerator stays unusable after some errors
+        pinned = "" if device is None else f" pinned to device {device}"  # JAX calls each one 0
         return job.record(
             outcome,
-            device=outcome.device or process.environment.device,
+            device=(outcome.device or process.environment.device) + pinned,
             seconds=round(seconds, 3),
             memory=peak,
             versions=process.environment.versions,
