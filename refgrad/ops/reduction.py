@@ -1,1 +1,351 @@
-"""To be written."""
+"""Reductions along axes. An entry that `where` leaves out has gradient 0."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from refgrad.core import (
+    FLOATS,
+    INEXACT,
+    MASK,
+    NONZERO,
+    POSITIVE,
+    REALS,
+    TIES,
+    Array,
+    ArrayLike,
+    Axis,
+    BoolArray,
+    Case,
+    Domain,
+    DTypeLike,
+    IntArray,
+    between,
+    case,
+    inexact,
+    op,
+    values,
+)
+from refgrad.ops.support import norms, products, statistics
+from refgrad.ops.support.axes import axes_of, dropped
+from refgrad.ops.support.exponentials import nonzero
+
+NEAR_ONE = between(0.9, 1.1)
+SOME_OF_FOUR = values([True, False, True, True])
+
+
+def reductions(domain: Domain, label: str, *more: Case) -> list[Case]:
+    """The ways to choose axes, followed by `more`. The first is timed under `label`."""
+    return [
+        case(domain("m n+1"), axis=-1).bench(label, m=4096, n=1023),
+        case(domain("n+1 n+1"), axis=0, keepdims=True).bench("leading axis", n=2047),
+        case(domain("b m n+1"), axis=(2, 0)),
+        case(domain("m n+1")).bench("all axes", m=4096, n=1023),
+        case(domain("0 n+1"), axis=1),
+        *more,
+    ]
+
+
+@op(
+    cases=reductions(
+        REALS,
+        "",
+        case(REALS("m n"), axis=0, initial=REALS(""), where=MASK("n")),
+        case(REALS("m 0"), axis=1),
+        case(REALS("")),
+        case(REALS("m 1"), axis=()),
+    ),
+    dtypes=INEXACT,
+    promote=False,
+)
+def sum(
+    a: ArrayLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: BoolArray | None = None,
+    promote_integers: bool = True,
+) -> Array:
+    """The sum along `axis`, plus `initial`."""
+    return jnp.sum(a, axis, dtype, out, keepdims, initial, where, promote_integers)
+
+
+@op(
+    cases=reductions(REALS, "", case(REALS("m 4"), axis=1, where=SOME_OF_FOUR), case(REALS(""))),
+    dtypes=INEXACT,
+)
+def mean(
+    a: ArrayLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: BoolArray | None = None,
+) -> Array:
+    """The mean along `axis`. The mean of no entries is NaN, with gradient 0."""
+    return jnp.mean(a, axis, dtype, out, keepdims, where=where)
+
+
+SPREADS = reductions(
+    REALS,
+    "core",
+    case(between(20, 24)("m 4"), axis=1, ddof=1, where=SOME_OF_FOUR),
+    case(REALS("m n"), axis=1, mean=REALS("m 1"), correction=0.5),
+    case(REALS("67 67"), axis=1),
+    case(values([[2.0, 2.0, 2.0], [1.0, 0.0, 0.0]], smooth=False), axis=1),
+)
+
+
+@op(cases=SPREADS, dtypes=INEXACT, twin=jnp.var, promote=False)
+def var(
+    a: ArrayLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    ddof: int = 0,
+    keepdims: bool = False,
+    *,
+    where: BoolArray | None = None,
+    mean: ArrayLike | None = None,
+    correction: int | float | None = None,
+) -> Array:
+    """`sum(abs(a - mean)**2) / (n - ddof)` along `axis`, accurate at a large mean.
+
+    Where `n - ddof` is not positive it is NaN, with gradient 0.
+    """
+    return statistics.variance(a, axis, dtype, out, ddof, keepdims, where, mean, correction)[0]
+
+
+def extremes(label: str) -> list[Case]:
+    return reductions(
+        REALS,
+        label,
+        case(REALS("m n"), axis=1, initial=REALS(""), where=MASK("m n")),
+        case(TIES("m n+2"), axis=1),
+        case(TIES("m n"), axis=0, initial=TIES("")),
+        case(REALS("m 0"), axis=1, initial=REALS("")),
+        case(REALS("")),
+    )
+
+
+@op(cases=extremes("core"), promote=False)
+def max(
+    a: ArrayLike,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: BoolArray | None = None,
+) -> Array:
+    """The largest entry along `axis`. Tied maxima, `initial` among them, share evenly."""
+    return jnp.max(a, axis, out, keepdims, initial, where)
+
+
+@op(cases=extremes(""), promote=False)
+def min(
+    a: ArrayLike,
+    axis: Axis = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: BoolArray | None = None,
+) -> Array:
+    """The smallest entry along `axis`. Tied minima, `initial` among them, share evenly."""
+    return jnp.min(a, axis, out, keepdims, initial, where)
+
+
+@op(
+    cases=[
+        case(NEAR_ONE("m n"), axis=-1).bench("core", m=1024, n=1024),
+        case(NEAR_ONE("n n"), axis=0, keepdims=True).bench("leading axis", n=1024),
+        case(REALS("m n"), axis=1).bench("underflowing", m=1024, n=1024),
+        case(NONZERO("2 m 2"), axis=(2, 0), initial=NONZERO(""), where=MASK("m 1")),
+        case(values([[2.0, 0.0, 3.0], [0.0, 0.5, 0.0], [1.5, -2.0, 3.0]]), axis=1),
+        case(values([[2.0, 0.0], [-3.0, 0.5]]), initial=NONZERO("")),
+        case(REALS("m 0"), axis=1),
+        case(REALS("")),
+    ],
+    dtypes=INEXACT,
+    twin=jnp.prod,
+    promote=False,
+)
+def prod(
+    a: ArrayLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: BoolArray | None = None,
+    promote_integers: bool = True,
+) -> Array:
+    """The product along `axis`, times `initial`.
+
+    The value and the gradient are right at zeros, and where a partial product leaves the range.
+    """
+    options = (axis, dtype, out, keepdims, initial, where, promote_integers)
+    return products.reduced_product(a, *options)[0]
+
+
+@op(cases=SPREADS, dtypes=INEXACT, twin=jnp.std, promote=False)
+def std(
+    a: ArrayLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    ddof: int = 0,
+    keepdims: bool = False,
+    *,
+    where: BoolArray | None = None,
+    mean: ArrayLike | None = None,
+    correction: int | float | None = None,
+) -> Array:
+    """The square root of `var`, right even where the variance overflows or underflows.
+
+    The gradient at constant entries is 0.
+    """
+    return statistics.deviation(a, axis, dtype, out, ddof, keepdims, where, mean, correction)[0]
+
+
+@op(
+    cases=[
+        *reductions(between(-1, 1), "core", case(REALS("m 4"), axis=1, where=SOME_OF_FOUR)),
+        case(REALS("m n"), axis=1, b=POSITIVE("n")).only(*FLOATS),
+        case(between(0, 0.5)("3"), b=values([[3.0, 0.0, -1.0], [0.5, -4.0, 1.0]]), axis=1,
+             return_sign=True),
+        case(REALS("")),
+    ],
+    dtypes=INEXACT,
+    twin=jax.nn.logsumexp,
+)  # fmt: skip
+def logsumexp(
+    a: ArrayLike,
+    axis: Axis = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+    where: BoolArray | None = None,
+) -> Array | tuple[Array, Array]:
+    """`log(sum(b * exp(a)))` along `axis`, or with `return_sign` `(log(abs(sum)), sign(sum))`.
+
+    A row in which every entry is `-inf` or left out gives `-inf`, with gradient 0. The gradient by
+    `b` is right where `b` is 0.
+    """
+    a = inexact(a)
+    shift, _, total = statistics.exponential_sum(a, None if b is None else inexact(b), axis, where)
+    axes = axes_of(axis, total.ndim)
+    size = jnp.abs(total) if return_sign else total
+    value = jnp.log(nonzero(size)) + (shift.real if return_sign else shift)
+    value = dropped(jnp.where(size == 0, -jnp.inf, value), axes, keepdims)
+    if not return_sign:
+        return value
+    sign = total / nonzero(size) if jnp.iscomplexobj(total) else jnp.sign(total)
+    return value, dropped(sign, axes, keepdims)
+
+
+@op(
+    cases=[
+        case(REALS("m n"), axis=-1).bench(m=4096, n=1024),
+        case(REALS("b m n"), keepdims=True).bench("all axes", b=4, m=1024, n=1024),
+        case(NONZERO("m n"), 1, axis=0).bench("order 1", m=4096, n=1024),
+        case(NONZERO("m n"), 3, axis=1).bench("order 3", m=1024, n=1024),
+        case(NONZERO("n"), -1.5),
+        case(NONZERO("m n"), math.inf, axis=1).bench("order inf", m=4096, n=1024),
+        case(NONZERO("b m n"), 1, axis=(2, 0)),
+        case(NONZERO("m n"), -math.inf),
+        case(REALS("m b n"), 2, axis=(2, 0)).only(*INEXACT[2:]),
+        case(REALS("n+2 n"), "nuc", keepdims=True).only(*INEXACT[2:]),
+        case(values([[0.0, 0.0], [3.0, 0.0]], smooth=False), axis=1),
+        case(REALS("m 0"), axis=1),
+    ],
+    dtypes=INEXACT,
+    twin=jnp.linalg.norm,
+)
+def norm(
+    x: ArrayLike, ord: int | str | float | None = None, axis: Axis = None, keepdims: bool = False
+) -> Array:
+    """The vector or matrix norm of order `ord`, right even where powers of `x` leave the range.
+
+    A zero vector, a zero entry and a zero singular value have gradient 0. Tied maxima or minima
+    share evenly.
+    """
+    x = inexact(x)
+    axes = norms.norm_axes(x.ndim, ord, axis)
+    if norms.is_euclidean(ord, axes):
+        return norms.euclidean_norm(x, axes, keepdims)[0]
+    if len(axes) == 1 and isinstance(ord, int | float) and ord not in (0, 1, math.inf, -math.inf):
+        return dropped(norms.power_norm(x, ord, *axes), axes, keepdims)
+    return jnp.linalg.norm(x, ord, axes, keepdims)
+
+
+@op(
+    cases=[
+        case(REALS("m 2*n"), axis=-1).bench(m=128, n=512),
+        case(REALS("2*n+1 m"), axis=0, keepdims=True),
+        case(REALS("b m n"), axis=(2, 0)),
+        case(REALS("m n")),
+        case(TIES("m 2*n"), axis=1),
+        case(REALS("m 1"), axis=1),
+    ]
+)
+def median(
+    a: ArrayLike,
+    axis: Axis = None,
+    out: None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Array:
+    """The middle entry along `axis`, or the mean of the middle two. Tied entries share evenly."""
+    return jnp.median(a, axis, out, overwrite_input, keepdims)  # type: ignore[arg-type]
+
+
+@op(
+    cases=[
+        case(REALS("m n"), axis=-1, weights=POSITIVE("n")).bench(m=4096, n=1024),
+        case(REALS("n n"), axis=0, weights=POSITIVE("n"), returned=True),
+        case(REALS("b m n"), axis=(2, 0), weights=POSITIVE("n b"), keepdims=True),
+        case(REALS("m n"), axis=0, weights=POSITIVE("m n"), returned=True),
+        case(REALS("m n"), weights=POSITIVE("m n")),
+        case(REALS("m n"), axis=1, returned=True),
+        case(REALS("0 n"), axis=1, weights=POSITIVE("n")),
+    ],
+    dtypes=INEXACT,
+)
+def average(
+    a: ArrayLike,
+    axis: Axis = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    keepdims: bool = False,
+) -> Array | tuple[Array, Array]:
+    """`sum(a * weights) / sum(weights)` along `axis`, and with `returned` also that divisor.
+
+    The gradient by the weights is accurate at a large mean.
+    """
+    return jnp.average(a, axis, weights, returned, keepdims)
+
+
+@op(
+    cases=[
+        case(REALS("n n")).bench(n=2048),
+        case(REALS("m n"), 1),
+        case(REALS("m b n"), -1, 2, 0),
+        case(REALS("b m n"), values(1), axis1=-2, axis2=-1),
+        case(REALS("0 n")),
+    ],
+    dtypes=INEXACT,
+)
+def trace(
+    a: ArrayLike,
+    offset: IntArray = 0,
+    axis1: int = 0,
+    axis2: int = 1,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+) -> Array:
+    """The sum of the entries whose index on `axis2` is that on `axis1` plus `offset`."""
+    return jnp.trace(a, offset, axis1, axis2, dtype, out)

@@ -5,6 +5,10 @@ from jax import Array, lax
 
 from refgrad.core import Axis, BoolArray
 
+# A row's weights add up to at least 1, or to 0 if it is fully masked. Adding this changes only the
+# 0, and unlike a selection it lets XLA's CPU backend keep a whole softmax in one kernel.
+NEGLIGIBLE = 2.0**-60
+
 
 def masked(x: Array, where: BoolArray | None, fill: float = -jnp.inf) -> Array:
     """`x`, with `fill` where `where` is false."""
@@ -27,15 +31,14 @@ def softmax(x: Array, axis: Axis = -1, where: BoolArray | None = None) -> Array:
     """0 at a masked entry, and so throughout a fully masked row."""
     x = masked(x, where)
     weights = jnp.exp(x - peak(x, axis))
-    return weights / nonzero(jnp.sum(weights, axis, keepdims=True))
+    return weights / (jnp.sum(weights, axis, keepdims=True) + NEGLIGIBLE)
 
 
 def log_softmax(x: Array, axis: Axis = -1, where: BoolArray | None = None) -> Array:
     """`-inf` at a masked entry, and so throughout a fully masked row."""
     x = masked(x, where)
     shifted = x - peak(x, axis)
-    total = jnp.sum(jnp.exp(shifted), axis, keepdims=True)
-    return jnp.where(total == 0, -jnp.inf, shifted - jnp.log(nonzero(total)))
+    return shifted - jnp.log(jnp.sum(jnp.exp(shifted), axis, keepdims=True) + NEGLIGIBLE)
 
 
 def logsumexp(x: Array, axis: Axis = -1, where: BoolArray | None = None) -> Array:

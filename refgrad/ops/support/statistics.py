@@ -1,0 +1,78 @@
+"""What the reductions share with their rules: spreads and signed exponentials."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from refgrad.core import Axis, BoolArray, accumulator, inexact
+from refgrad.ops.support.axes import axes_of, count, dropped
+from refgrad.ops.support.exponentials import masked, peak
+from refgrad.ops.support.moments import Moments, Sample, moments
+
+
+class Spread(NamedTuple):
+    moments: Moments
+    weight: Array  # 1 / (n - ddof), and 0 where that divisor is not positive
+
+
+def _spread(
+    measure: Callable[[Moments, Array], Array],
+    a: ArrayLike,
+    axis: Axis,
+    dtype: DTypeLike | None,
+    out: None,
+    ddof: int,
+    keepdims: bool,
+    where: BoolArray | None,
+    mean: ArrayLike | None,
+    correction: float | None,
+) -> tuple[Array, Spread]:
+    if out is not None:
+        raise NotImplementedError("out is not supported, because JAX arrays are immutable")
+    if correction is not None and ddof != 0:
+        raise ValueError("give ddof or correction, not both")
+    if dtype is None:
+        dtype = jnp.finfo(inexact(a).dtype).dtype
+    elif not jnp.issubdtype(dtype, jnp.inexact):
+        raise ValueError(f"dtype must be a float or complex type, not {jnp.dtype(dtype)}")
+    x = observations(a, dtype, mean)
+    axes = axes_of(axis, x.ndim)
+    found = moments(x, Sample(axes, where), centered=mean is None)
+    divisor = count(x, axes, where) - (ddof if correction is None else correction)
+    defined, divisor = divisor > 0, jnp.where(divisor > 0, divisor, 1)
+    value = dropped(jnp.where(defined, measure(found, divisor), jnp.nan), axes, keepdims)
+    return value.astype(dtype), Spread(found, jnp.where(defined, 1 / divisor, 0))
+
+
+variance = functools.partial(_spread, Moments.variance)
+deviation = functools.partial(_spread, Moments.deviation)
+
+
+def observations(a: ArrayLike, dtype: DTypeLike | None, mean: ArrayLike | None) -> Array:
+    """`a` less any given mean, in the precision of `dtype` or in float32 if that is wider."""
+    x = inexact(a)
+    precision = x.dtype if dtype is None else accumulator(dtype)
+    x = x.astype(np.result_type(precision, np.complex64) if jnp.iscomplexobj(x) else precision)
+    return x if mean is None else x - jnp.asarray(mean).astype(x.dtype)
+
+
+def exponential_sum(
+    a: Array, b: Array | None, axis: Axis, where: BoolArray | None
+) -> tuple[Array, Array, Array]:
+    """`(shift, terms, total)` such that `b * exp(a) = exp(shift) * terms`, which add to `total`."""
+    a = masked(a, where)
+    if b is None:
+        shift = peak(a, axis)
+        terms = jnp.exp(a - shift)
+    else:
+        # An entry with b == 0 sets no scale, and must not overflow, but still has a slope in b.
+        shift = peak(masked(a, b != 0), axis)
+        ceiling = float(np.log(float(jnp.finfo(a.dtype).max))) - 1
+        overflows = (b == 0) & ~((a - shift).real < ceiling)
+        terms = masked(b, where, 0) * jnp.exp(masked(a - shift, ~overflows))
+    return shift, terms, jnp.sum(terms, axis, keepdims=True)
