@@ -1,0 +1,40 @@
+"""The rotations of a rotary embedding."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from refgrad.core import ArrayLike, DTypeLike
+
+
+def angles(
+    shape: tuple[int, ...], dtype: DTypeLike, positions: ArrayLike | None, base: float
+) -> Array:
+    """`positions * frequencies` less whole turns, `[..., T, 1, H / 2]`, for an `x` of this shape.
+
+    A float32 product is off by 0.004 at position 100,000. So each frequency's leading 32 bits, in
+    turns, are multiplied as integers, whose overflow drops exactly the whole turns.
+    """
+    if len(shape) < 3 or shape[-1] % 2:
+        raise ValueError(f"x must be [..., T, N, H] with an even H, not {shape}")
+    if base <= 0:
+        raise ValueError(f"base must be positive, not {base}")
+    at = jnp.arange(shape[-3]) if positions is None else jnp.asarray(positions)
+    if not jnp.issubdtype(at.dtype, jnp.integer):
+        raise TypeError(f"positions must be integers, not {at.dtype}")
+    if jnp.broadcast_shapes(at.shape, shape[:-2]) != shape[:-2]:
+        raise ValueError(f"positions {at.shape} do not broadcast to {shape[:-2]}")
+    tick = 2 * np.pi / 2**32
+    rest, ticks = np.modf(base ** -np.linspace(0, 1, shape[-1] // 2, endpoint=False) / tick)
+    at = at[..., None, None]
+    wrapped = at.astype(np.int32) * ticks.astype(np.int64).astype(np.int32)
+    return (wrapped.astype(dtype) + at.astype(dtype) * rest.astype(dtype)) * tick
+
+
+def rotated(x: Array, angle: Array, interleaved: bool) -> Array:
+    """Each pair of features of `x`, turned anticlockwise by its angle."""
+    half = x.shape[-1] // 2
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    pair = [a * cos - b * sin, b * cos + a * sin]
+    return jnp.stack(pair, -1).reshape(x.shape) if interleaved else jnp.concatenate(pair, -1)
