@@ -51,7 +51,7 @@ def sign(x: ArrayLike, /) -> Array:
     """`x / |x|`, and 0 at 0. The slope is 0 for real `x` and at 0."""
     if not jnp.iscomplexobj(x):
         return jnp.sign(x)
-    return x / jnp.abs(jnp.where(x == 0, 1, x))
+    return jnp.divide(x, jnp.abs(jnp.where(x == 0, 1, x)))
 
 
 @op(cases=pointwise(REALS), dtypes=INEXACT)

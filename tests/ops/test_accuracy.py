@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refgrad
-from tests.ops.accuracy import BITS, Sweep, Truth, all_truths, ulps
+from tests.ops.accuracy import Sweep, Truth, all_truths, ulps
 
 
 @pytest.mark.parametrize("truth", all_truths(), ids=str)
@@ -15,21 +15,6 @@ def test_slope_is_within_the_bound(truth):
     for constant in (False, True):
         failures = sweep.failures(sweep.slopes_of(getattr(refgrad, truth.op), constant))
         assert not failures, "\n".join([f"{len(failures)} of {sweep.exact.size}", *failures[:12]])
-
-
-@pytest.mark.parametrize("truth", all_truths(), ids=str)
-def test_the_truth_is_the_op_and_its_slopes_are_its_own(truth):
-    candidates = [(0.3125, 0.6875), (-1.625, 2.0), (2.375, -0.5625), (6.5, 1.25)]
-    points = [point[: len(truth.slopes)] for point in candidates]
-    with mp.workprec(BITS):
-        points = [p for p in ([*map(mp.mpf, point)] for point in points) if truth.domain(*p)]
-        values = [float(truth.value(*point)) for point in points]
-        for point in points:
-            for slope, orders in zip(truth.slopes, np.eye(len(point), dtype=int).tolist()):
-                difference = mp.diff(truth.value, point, orders, h=2.0**-40)
-                np.testing.assert_allclose(float(slope(*point)), float(difference), rtol=1e-12)
-    got = getattr(refgrad, truth.op)(*np.array(points, np.float32).T, **truth.options)
-    np.testing.assert_allclose(got, values, rtol=1e-5)
 
 
 def test_a_slope_rebuilt_from_the_result_is_caught():

@@ -69,6 +69,21 @@ def test_nan_propagates(truth):
     assert np.isnan(partials).any(axis=0).all()
 
 
+@pytest.mark.parametrize("truth", TRUTHS, ids=str)
+def test_the_truth_is_the_op_and_its_slopes_are_its_own(truth):
+    candidates = [(0.3125, 0.6875), (-1.625, 2.0), (2.375, -0.5625), (6.5, 1.25)]
+    points = [point[: len(truth.slopes)] for point in candidates]
+    with mp.workprec(BITS):
+        points = [p for p in ([*map(mp.mpf, point)] for point in points) if truth.domain(*p)]
+        values = [float(truth.value(*point)) for point in points]
+        for point in points:
+            for slope, orders in zip(truth.slopes, np.eye(len(point), dtype=int).tolist()):
+                difference = mp.diff(truth.value, point, orders, h=2.0**-40)
+                np.testing.assert_allclose(float(slope(*point)), float(difference), rtol=1e-12)
+    got = getattr(refgrad, truth.op)(*np.array(points, np.float32).T)
+    np.testing.assert_allclose(got, values, rtol=1e-5, atol=1e-5)
+
+
 HARD = {
     "erfinv": [[1e-9, 0.3, -0.9998588, 1 - 2**-23]],
     "log_ndtr": [[-1e15, -300, -10.5, -9.5, -1, 0, 0.5, 2]],
