@@ -221,10 +221,11 @@ def test_a_mistake_gets_a_message_and_status_2(refgrad, command, message):
 
 def test_a_missing_backend_is_status_2_and_never_a_fallback(launch, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    process = launch("certify exp --backend gpu")
+    process = launch("sweep gated.toml --backend gpu --out out")
     out, err = process.communicate()
     assert (process.returncode, out) == (2, "")
     assert "gpu" in err and "Traceback" not in err
+    assert not Path("out/results.jsonl").exists()
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])

@@ -13,7 +13,7 @@ import jax
 from refgrad import certifier
 from refgrad.core import Case
 from refgrad.core.cases import Input
-from refgrad.core.dtypes import is_inexact, needs_x64
+from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
 from refgrad.sweeps.arguments import described, with_options
 from refgrad.sweeps.jobs import Job
@@ -102,9 +102,10 @@ class Certification(Job):
         for role, target in self._aids.items():
             options[role] = _by_position(target.function, len(args), kwargs)
         options["argnums"] = self.argnums or [i for i, x in enumerate(arrays) if _floats(x)]
-        wide = any(needs_x64(x.dtype) for x in _floats(arrays))
+        dtypes = {x.dtype for x in partition((args, kwargs))[0]}
+        wide = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
         function = _by_position(self.target.function, len(args), kwargs)
-        with jax.enable_x64(wide or needs_x64(self.dtype)):
+        with jax.enable_x64(wide or jax.config.jax_enable_x64):
             return certifier.certify(function, arrays, **options)
 
     @property

@@ -66,7 +66,8 @@ def _parse(data: bytes) -> dict[str, Any]:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = " Write paths with / or in single quotes." if "\\" in str(error) else ""
+        escape = str(error).startswith(("Unescaped", "Invalid hex"))
+        hint = " Write paths with / or in single quotes." if escape else ""
         raise UsageError(f"not valid TOML: {error}.{hint}") from error
     if "\N{REPLACEMENT CHARACTER}" in repr(document):
         raise UsageError("it has letters in an unknown encoding. Save it as UTF-8.")

@@ -1,6 +1,7 @@
 """What runs inside a worker process."""
 
 import faulthandler
+import io
 import multiprocessing
 import os
 import signal
@@ -69,6 +70,8 @@ def _send_output_to(log: Path) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
     faulthandler.enable(2, all_threads=False)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a Python handler would wait for a hung kernel
     if sys.platform != "win32":

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -148,15 +147,6 @@ def test_a_built_in_rests_on_its_modules_their_helpers_and_the_certifier(
     after = job.code()
     fingerprints.own_code.cache_clear()
     assert (after != before) == counts
-
-
-@pytest.mark.parametrize("backend", ["gpu", "tpu"])
-def test_a_missing_backend_stops_the_sweep_before_any_case(sweep, tmp_path, backend):
-    if any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "accel0", "vfio/0")):
-        pytest.skip("this machine may have the backend")
-    with pytest.raises(UsageError, match=f"(?i){backend}"):
-        sweep([JOBS[0], replace(JOBS[1], backend=backend)])
-    assert not (tmp_path / "out" / "results.jsonl").exists()
 
 
 def test_pruning_keeps_the_newest_entries(tmp_path, monkeypatch):

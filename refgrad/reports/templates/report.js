@@ -104,7 +104,7 @@ function drawLists() {
   const numbers = new Set(distinct(items, "failure"));
   const shown = failures.filter((_, number) => numbers.has(number));
   byId("failures").hidden = !shown.length;
-  list("failures", "failure", shown, 1);
+  list("failures", "distinct failure", shown, 1);
   list("cases", "case", items, 0);
 }
 
