@@ -16,6 +16,8 @@ from refgrad.core.cases import (
     between,
     broadcasts,
     case,
+    dim,
+    dims,
     integers,
     pointwise,
     values,
@@ -24,12 +26,12 @@ from refgrad.core.dtypes import COMPLEX, FLOATS, HALF, INEXACT, accumulator, ine
 from refgrad.core.forward_mode import with_jvp
 from refgrad.core.op import Limitation, Op, op
 from refgrad.core.rule import Rule, rule, rule_of
-from refgrad.core.types import Axis, BoolArray, IntArray, KeyArray, Shaped
+from refgrad.core.types import Axis, BoolArray, IntArray, KeyArray, Shaped, Static
 
 __all__ = [
     "COMPLEX", "FLOATS", "HALF", "INEXACT", "KEY", "MASK", "NONZERO", "POSITIVE", "REALS", "TIES",
     "Array", "ArrayLike", "Axis", "BoolArray", "Case", "DTypeLike", "Domain", "IntArray",
-    "KeyArray", "Limitation", "Op", "Rule", "Shaped", "accumulator", "between", "broadcasts",
-    "case", "inexact", "integers", "op", "pointwise", "rule", "rule_of", "sum_to", "values",
-    "widened", "with_jvp",
+    "KeyArray", "Limitation", "Op", "Rule", "Shaped", "Static", "accumulator", "between",
+    "broadcasts", "case", "dim", "dims", "inexact", "integers", "op", "pointwise", "rule",
+    "rule_of", "sum_to", "values", "widened", "with_jvp",
 ]  # fmt: skip

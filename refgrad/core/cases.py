@@ -100,6 +100,13 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Size:
+    """A static option that follows the case's sizes."""
+
+    dimension: str
+
+
+@dataclass(frozen=True)
 class Case:
     """One call of an op. Arguments are `Input`s, lists of them, or plain values passed as is."""
 
@@ -137,7 +144,9 @@ class Case:
     @property
     def sizes(self) -> dict[str, int]:
         """The size of every named dimension."""
-        words = (w for x in self.inputs for w in (*x.dimensions, *x.domain.bounds))
+        leaves = jax.tree.leaves((self.args, dict(self.kwargs)))
+        words = [w for x in self.inputs for w in (*x.dimensions, *x.domain.bounds)]
+        words += [x.dimension for x in leaves if isinstance(x, Size)]
         names = re.findall(r"[^\W\d]\w*", " ".join(w for w in words if isinstance(w, str)))
         sizes = {**DEFAULT_SIZES, **self.chosen_sizes}
         return {name: sizes.get(name, OTHER_SIZE) for name in names}
@@ -146,10 +155,13 @@ class Case:
         """NumPy arguments and keywords, which depend only on the case's text and the seed."""
         rng = np.random.default_rng([seed, zlib.crc32(str(self).encode())])
         sizes = self.sizes
-        return jax.tree.map(
-            lambda x: x.draw(rng, sizes, dtype) if isinstance(x, Input) else x,
-            (self.args, dict(self.kwargs)),
-        )
+
+        def drawn(x: Any) -> Any:
+            if isinstance(x, Size):
+                return size_of(x.dimension, sizes)
+            return x.draw(rng, sizes, dtype) if isinstance(x, Input) else x
+
+        return jax.tree.map(drawn, (self.args, dict(self.kwargs)))
 
     def __str__(self) -> str:
         sizes = self.sizes
@@ -157,6 +169,8 @@ class Case:
         def text(x: Any) -> str:
             if isinstance(x, Input):
                 return x.describe(sizes)
+            if isinstance(x, Size):
+                return str(size_of(x.dimension, sizes))
             if isinstance(x, list | tuple):
                 return ("[{}]" if isinstance(x, list) else "({})").format(",".join(map(text, x)))
             return getattr(x, "__name__", None) or repr(x)
@@ -168,6 +182,16 @@ class Case:
 def case(*args: Any, **kwargs: Any) -> Case:
     """A case, written as the op would be called."""
     return Case(args, kwargs)
+
+
+def dim(dimension: str) -> Size:
+    """An option that is the size of a dimension."""
+    return Size(dimension)
+
+
+def dims(shape: str) -> tuple[Size, ...]:
+    """An option that is a shape, such as `dims("b m n")`."""
+    return tuple(map(Size, shape.split()))
 
 
 def between(low: float | str, high: float | str) -> Domain:

@@ -14,7 +14,7 @@ from refgrad.core import sharding
 from refgrad.core.broadcasting import sum_to
 from refgrad.core.dtypes import accumulator, converted, is_complex, is_inexact, widened
 from refgrad.core.op import Op, Role
-from refgrad.core.types import Shaped
+from refgrad.core.types import Shaped, Static
 
 Arrays = dict[str, Any]  # a pytree of arrays for each parameter's name
 
@@ -33,7 +33,8 @@ class Call:
         self.op, self.tuned_forward, self.backward, self.needs = op, tuned_forward, backward, needs
         self.operands = [name for name, role in op.roles.items() if role is Role.OPERAND]
         self.options = {n: x for n, x in arguments.items() if op.roles[n] is Role.OPTION}
-        arrays = {n: x for n, x in arguments.items() if n not in self.options}
+        self.options |= {n: x.value for n, x in arguments.items() if isinstance(x, Static)}
+        arrays = {n: x for n, x in arguments.items() if op.roles[n] is not Role.OPTION}
         self.arrays = sharding.varying_alike(jax.tree.map(jnp.asarray, arrays))
         self.types = jax.tree.map(jax.typeof, self.arrays)
 
@@ -110,7 +111,7 @@ class Call:
 
 def _fitted(cotangent: Any, like: Any) -> Any:
     """A cotangent with the structure, shapes and dtypes of its operand."""
-    if cotangent is None or like is None:
+    if cotangent is None or not jax.tree.leaves(like):
         return None
     if isinstance(like, list | tuple):
         return type(like)(_fitted(c, item) for c, item in zip(cotangent, like, strict=True))

@@ -44,6 +44,7 @@ class Op(Generic[P, R]):
     twin: Callable[..., Any]
     promote: bool
     widen: bool
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] | None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.forward(*args, **kwargs)
@@ -95,6 +96,7 @@ def op(
     twin: Callable[..., Any] | None = None,
     promote: bool = True,
     widen: bool = True,
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Declare an op by its plain forward.
 
@@ -110,8 +112,12 @@ def op(
         twin: what a JAX user would write instead, if not the forward. Benchmarks race against it.
         promote: whether operands reach the forward and the rule in their common dtype.
         widen: whether half-precision operands and cotangents reach them as float32.
+        prepare: sees the given arguments by name before they are traced, and returns replacements
+            for some. It can read concrete values, and keep one out of the trace as `Static`.
     """
-    return lambda forward: Op(forward, cases, dtypes, limitations, twin or forward, promote, widen)
+    return lambda forward: Op(
+        forward, cases, dtypes, limitations, twin or forward, promote, widen, prepare
+    )
 
 
 def role_of(parameter: inspect.Parameter) -> Role:

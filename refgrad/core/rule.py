@@ -46,12 +46,13 @@ class Rule:
         def function(*args: Any, **kwargs: Any) -> Any:
             nonlocal jitted
             jitted = jitted or self._jit()
+            if not self.op.prepare:
+                try:
+                    return jitted(*args, **kwargs)
+                except USER_ERRORS:
+                    pass  # jit cannot hash an option that is a list; other errors come again below
             try:
-                return jitted(*args, **kwargs)
-            except USER_ERRORS:
-                pass  # options may be lists, which jit cannot hash; other errors come again below
-            try:
-                args, kwargs = self._with_hashable_options(args, kwargs)
+                args, kwargs = self._prepared(args, kwargs)
                 return jitted(*args, **kwargs)
             except USER_ERRORS as error:
                 kind = next(kind for kind in USER_ERRORS if isinstance(error, kind))
@@ -79,8 +80,10 @@ class Rule:
             inline=True,
         )
 
-    def _with_hashable_options(self, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    def _prepared(self, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         bound = self.op.signature.bind(*args, **kwargs)
+        if self.op.prepare:
+            bound.arguments.update(self.op.prepare(dict(bound.arguments)))
         for name, value in bound.arguments.items():
             if self.op.roles[name] is Role.OPTION:
                 bound.arguments[name] = _frozen(name, value)

@@ -1,7 +1,8 @@
 """The annotations that tell the engine what each parameter of an op or a rule is."""
 
 from collections.abc import Sequence
-from typing import Annotated, TypeAlias
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
 
 import jax
 from jax import Array
@@ -22,3 +23,11 @@ Shaped: TypeAlias = jax.ShapeDtypeStruct
 """In a rule, an operand of which only the shape and dtype are needed, so that it is not saved."""
 
 Axis: TypeAlias = int | Sequence[int] | None
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """A hashable value for an array parameter, which reaches the op and its rule untraced."""
+
+    value: Any

@@ -1,0 +1,110 @@
+"""Sorts a user's arguments into what is differentiated, what is only traced, and the rest."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from refgrad.certifier.layout import Layout
+from refgrad.core.dtypes import is_inexact
+from refgrad.core.partition import is_array
+
+Flat = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+
+
+class Arguments:
+    """`variables` are differentiated, `constants` are other arrays, and other leaves are static.
+
+    A Python float is a variable, as for `jax.grad`. Inside a pytree it may be a module's setting,
+    so there it is one only if `nested_floats`.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple,
+        argnums: int | Sequence[int] | None,
+        nested_floats: bool,
+    ) -> None:
+        if not isinstance(args, tuple):
+            raise TypeError(
+                f"args must be a tuple of the function's arguments, not a {type(args).__name__}; "
+                "for one argument, write (x,)"
+            )
+        chosen = _positions(argnums, len(args))
+        names = _parameter_names(fn, len(args))
+        entries, self.structure = jax.tree.flatten_with_path(args)
+        self.leaves = [x for _, x in entries]
+        self.variables, self.constants, labels = [], [], []
+        for slot, ((first, *path), x) in enumerate(entries):
+            if isinstance(x, jax.core.Tracer):
+                raise TypeError("certify needs concrete arguments: call it outside jit and vmap")
+            scalar = type(x) in (float, complex) and (nested_floats or not path)
+            if first.idx in chosen and (scalar or (is_array(x) and is_inexact(x))):
+                self.variables.append(slot)
+                labels.append((first.idx, names[first.idx], jax.tree_util.keystr(tuple(path))))
+            elif is_array(x):
+                self.constants.append(slot)
+        if not labels:
+            raise ValueError("nothing to differentiate: no chosen argument holds a float")
+        if argnums is not None and (idle := set(chosen) - {argnum for argnum, _, _ in labels}):
+            raise ValueError(f"argnums names argument {min(idle)}, which holds no float")
+        self.layout = Layout(labels, [jax.typeof(self.leaves[slot]) for slot in self.variables])
+
+    def split(self, args: tuple) -> tuple[np.ndarray, list[Any]]:
+        """The vector of the variables in `args`, and the constants."""
+        leaves = self.structure.flatten_up_to(args)
+        x = self.layout.rounded(self.layout.pack([leaves[slot] for slot in self.variables]))
+        if np.isnan(x).any():
+            position = int(np.isnan(x).argmax())
+            leaf = self.layout.leaf_at(position)
+            raise ValueError(
+                f"{leaf.name}{leaf.path} is NaN at {leaf.index(position)}, where it has no gradient"
+            )
+        return x, [_on_host(leaves[slot]) for slot in self.constants]
+
+    def join(self, variables: Sequence[Any], constants: Sequence[Any]) -> tuple:
+        leaves = list(self.leaves)
+        for slot, x in zip(self.variables + self.constants, [*variables, *constants], strict=True):
+            leaves[slot] = x
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def flatten(self, fn: Callable[..., Any], paths: list[str] | None = None) -> Flat:
+        """`fn` from variables and constants to its float results, whose paths go to `paths`."""
+
+        def flat(variables: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
+            result = fn(*self.join(variables, constants))
+            entries = [(p, y) for p, y in jax.tree.leaves_with_path(result) if is_inexact(y)]
+            if paths is not None:
+                paths[:] = [jax.tree_util.keystr(path) for path, _ in entries]
+            return [y for _, y in entries]
+
+        return flat
+
+
+def _on_host(x: Any) -> Any:
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        return x
+    return np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype))
+
+
+def _positions(argnums: int | Sequence[int] | None, count: int) -> Sequence[int]:
+    if argnums is None:
+        return range(count)
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if any(not -count <= position < count for position in positions):
+        raise ValueError(f"argnums={argnums} is out of range for {count} arguments")
+    return [position % count for position in positions]
+
+
+def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except ValueError:  # some built-in callables have no signature
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return names[:count] + [f"args[{i}]" for i in range(len(names), count)]

@@ -1,0 +1,120 @@
+"""Judges a rule against float64 autodiff, once finite differences have vouched for that."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from refgrad.certifier import by_differences, kinks, rounding
+from refgrad.certifier.comparison import AUTODIFF, DIFFERENCES, GROSS, ULPS, Comparison
+from refgrad.certifier.differences import Differences, spread
+from refgrad.certifier.layout import Vector, Vectors, scale_of
+from refgrad.certifier.trial import NUDGE, Trial
+
+DIRECTIONS = 8  # arrays that are moved one at a time; more than that move in groups
+QUICK_STEP = 2.0**-20
+AGREEMENT = 1e-6
+
+
+def judge(comparison: Comparison) -> None:
+    trial, cotangents = comparison.trial, comparison.cotangents
+    truth = trial.subject.truth
+    everything = np.ones(trial.inputs.size, bool)
+    if truth.autodiff is None:
+        why = truth.obstacle or "it cannot reverse this function"
+        return by_differences.judge(comparison, everything, why)
+
+    centre = trial.gradients(truth.autodiff, cotangents)
+    comparison.expect(centre)
+    comparison.oracles.add(AUTODIFF)
+    differences = Differences(trial, cotangents)
+    confirmed = _quickly_confirmed(trial, differences, centre)
+    if confirmed:
+        comparison.oracles.add(DIFFERENCES)
+        if np.all(comparison.error() <= comparison.tolerance):
+            return
+
+    untrusted = _look_around(comparison, centre)
+    if not confirmed:
+        trusted = np.where(untrusted | ~np.isfinite(centre).all(0), 0, centre)
+        verdict = _confirmed(trial, differences, trusted, moving=~untrusted & ~comparison.kinked)
+        if verdict is False:
+            comparison.oracles.clear()
+            comparison.kinked[:] = False
+            return by_differences.judge(comparison, everything, "finite differences contradict it")
+        if verdict:
+            comparison.oracles.add(DIFFERENCES)
+
+    # At an infinite input there is no slope to be right about: autodiff's limit will do, or 0.
+    exempt = (trial.steps == 0) & ~comparison.got.any(0)
+    failing = (comparison.error() > comparison.tolerance) & ~untrusted & ~exempt
+    comparison.wrong = rounding.unexplained(comparison, failing & ~comparison.undecided)
+    if untrusted.any():
+        by_differences.judge(comparison, untrusted, "it is NaN or inconsistent here")
+
+
+def _directions(trial: Trial, moving: Vector | bool = True) -> list[tuple[slice, Vector]]:
+    """A random move for each input array, or for each run of arrays."""
+    leaves, direction = list(trial.inputs), trial.direction() * moving
+    runs = np.array_split(np.arange(len(leaves)), min(len(leaves), DIRECTIONS)) if leaves else []
+    spans = [slice(leaves[run[0]].start, leaves[run[-1]].span.stop) for run in runs]
+    return [(span, direction[span]) for span in spans]
+
+
+def _padded(trial: Trial, span: slice, part: Vector) -> Vector:
+    direction = np.zeros(trial.inputs.size)
+    direction[span] = part
+    return direction
+
+
+def _quickly_confirmed(trial: Trial, differences: Differences, gradients: Vectors) -> bool:
+    """Agreement to six digits is no accident, so it needs no estimate of the error."""
+    return bool(np.isfinite(gradients).all()) and all(
+        np.all(
+            np.abs(
+                differences.quotient(_padded(trial, span, part), QUICK_STEP)
+                - gradients[:, span] @ part
+            )
+            <= AGREEMENT * spread(gradients[:, span], part).max()
+        )
+        for span, part in _directions(trial)
+    )
+
+
+def _confirmed(
+    trial: Trial, differences: Differences, gradients: Vectors, moving: Vector
+) -> bool | None:
+    """Whether finite differences agree with `gradients`; `None` if they cannot tell."""
+    verdict: bool | None = True
+    for span, part in _directions(trial, moving):
+        claim, size = gradients[:, span] @ part, spread(gradients[:, span], part).max()
+        slope = differences.slope(_padded(trial, span, part), claim, AGREEMENT * size)
+        natural = AGREEMENT * differences.outputs_scale
+        if slope.contradicts(claim, AGREEMENT * size + AGREEMENT * natural).any():
+            return False
+        if not np.all(slope.bound <= np.maximum(1e-3 * size, natural)):
+            verdict = None
+    return verdict
+
+
+def _look_around(comparison: Comparison, centre: Vectors) -> Vector:
+    """Measures the conditioning and finds the kinks. Returns where autodiff is not to be trusted.
+
+    Two nudges along one ray stay in one smooth piece. Their difference is what moving the inputs
+    does to the gradient, and extrapolating them gives its limit from that side.
+    """
+    trial, around = comparison.trial, kinks.Surroundings(comparison)
+    direction = trial.direction()
+    (ahead, drift), (behind, other_drift) = around.side(direction), around.side(-direction)
+    sensitivity = ULPS * trial.subject.eps / NUDGE * np.maximum(drift, other_drift)
+    scale = np.maximum(scale_of(centre), np.maximum(scale_of(ahead), scale_of(behind)))
+    comparison.tolerance = comparison.rounding(scale) + np.minimum(
+        sensitivity, GROSS * trial.inputs.largest(scale)
+    )
+    margin = comparison.tolerance + 4 * np.maximum(drift, other_drift)
+    jumps = (np.abs(ahead - behind) > margin).any(0)
+    # At the edge of the domain there is only one side, and autodiff's word stands.
+    apart = ((np.abs(centre - ahead) > margin) & (np.abs(centre - behind) > margin)).any(0)
+    untrusted = np.isnan(centre).any(0) | apart
+    if jumps.any() or apart.any():
+        kinks.expect_subgradient(comparison, around, margin)
+    return untrusted & ~comparison.kinked

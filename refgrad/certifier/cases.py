@@ -1,0 +1,98 @@
+"""Certifies a function on a case of an op. It takes the same path as any user's function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from refgrad.certifier.certificate import Certificate
+from refgrad.certifier.certifier import certify
+from refgrad.certifier.comparison import AUTODIFF, DIFFERENCES
+from refgrad.core import Case, Op, Rule
+from refgrad.core.dtypes import is_inexact, needs_x64
+from refgrad.core.op import Role
+from refgrad.core.partition import partition
+
+
+def positional(
+    op: Op, function: Callable[..., Any], args: tuple, kwargs: dict
+) -> tuple[Callable[..., Any], tuple]:
+    """A call of `function`, which has `op`'s signature, as one on its arrays alone, by name."""
+    given = op.signature.bind(*args, **kwargs).arguments
+    names = [name for name in given if op.roles[name] is not Role.OPTION]
+
+    def call(*arrays: Any) -> Any:
+        bound = inspect.BoundArguments(op.signature, given | dict(zip(names, arrays)))  # type: ignore[arg-type]
+        return function(*bound.args, **bound.kwargs)
+
+    call.__name__ = op.name
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return call, tuple(given[name] for name in names)
+
+
+def certify_case(
+    rule: Rule,
+    case: Case,
+    dtype: str,
+    *,
+    order: int = 1,
+    checks: Sequence[str] = (),
+    backend: str | None = None,
+    seed: int = 0,
+) -> Certificate:
+    """On a smooth case both oracles must agree with the rule; on others, `order` stays 1."""
+    with jax.enable_x64(needs_x64(dtype)):
+        fn, args = positional(rule.op, rule.function, *case.draw(dtype, seed))
+        order = order if case.smooth else 1
+        certificate = certify(fn, args, order=order, checks=checks, backend=backend, seed=seed)
+    if certificate and case.smooth and (silent := {AUTODIFF, DIFFERENCES} - {*certificate.oracles}):
+        reason = f"a smooth case needs both oracles, but {' and '.join(silent)} could not judge it."
+        certificate = replace(certificate, reason=reason)
+    reproduce = f"refgrad certify {rule.op.name} --dtype {dtype}"
+    return replace(certificate, subject=f"{rule.op.name}({case}) in {dtype}", reproduce=reproduce)
+
+
+def certify_external(
+    op: Op, case: Case, dtype: str, vjp: Callable[..., tuple[Any, Callable]], *, seed: int = 0
+) -> Certificate:
+    """Checks the values and gradients of another framework against the op's plain forward.
+
+    `vjp` takes the op's arguments, with NumPy arrays. It returns a list of the float results, and
+    a function from a list of their cotangents to a list of the gradients of the float arrays among
+    the arguments, in order. Whatever either of them raises on a first call is passed on.
+    """
+    with jax.enable_x64(needs_x64(dtype)):
+        args, kwargs = case.draw(dtype, seed)
+        plain, arrays = positional(op, op.forward, args, kwargs)
+        foreign, _ = positional(op, vjp, args, kwargs)
+        floats, rebuild = partition(arrays, is_inexact)
+        results, pull = foreign(*arrays)
+        pull([np.ones_like(y) for y in results])
+
+        def run(floats: list) -> tuple[list, Callable]:
+            return foreign(*rebuild([np.array(x) for x in floats]))
+
+        wrapped = jax.custom_vjp(lambda floats: list(run(floats)[0]))
+        wrapped.defvjp(
+            lambda floats: (list(run(floats)[0]), floats),
+            lambda floats, gs: (list(run(floats)[1]([np.array(g) for g in gs])),),
+        )
+
+        def fn(*current: Any) -> list:
+            return wrapped(
+                [x for x, was in zip(*map(jax.tree.leaves, (current, arrays))) if is_inexact(was)]
+            )
+
+        def reference(*current: Any) -> list:
+            leaves = zip(*map(jax.tree.leaves, (current, arrays)))
+            return plain(*rebuild([x for x, was in leaves if is_inexact(was)]))
+
+        fn.__name__, fn.__signature__ = op.name, inspect.signature(plain)  # type: ignore[attr-defined]
+        certificate = certify(fn, arrays, reference=reference, seed=seed)
+    return replace(certificate, subject=f"{op.name}({case}) in {dtype}")

@@ -1,0 +1,150 @@
+"""Runs the checks on a function and gathers what they found."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refgrad.certifier import devices
+from refgrad.certifier.certificate import Certificate, Finding
+from refgrad.certifier.checks import (
+    cost,
+    eager,
+    gradient,
+    linearity,
+    lowering,
+    repeatability,
+    second_order,
+    sharding,
+    types,
+    value,
+    vmap,
+    zero,
+)
+from refgrad.certifier.subject import Subject
+from refgrad.certifier.trial import Trial
+
+Check = Callable[[Trial], Certificate]
+
+ALWAYS: dict[str, Check] = {
+    "type": types.check,
+    "value": value.check,
+    "repeatability": repeatability.check,
+    "gradient": gradient.check,
+    "zero": zero.check,
+    "linearity": linearity.check,
+}
+ON_REQUEST: dict[str, Check] = {
+    "vmap": vmap.check,
+    "eager": eager.check,
+    "cost": cost.check,
+    "sharding": sharding.check,
+    "lowering": lowering.check,
+}
+CHECKS = tuple(ON_REQUEST)
+
+
+class Certifier:
+    """`certify` for many points: compiles once, for arguments of the same types as `args`."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple,
+        *,
+        order: int = 1,
+        checks: str | Sequence[str] = (),
+        **options: Any,
+    ) -> None:
+        checks = [checks] if isinstance(checks, str) else checks
+        if order not in (1, 2):
+            raise ValueError(f"order must be 1 or 2, not {order!r}")
+        if unknown := [name for name in checks if name not in ON_REQUEST | ALWAYS]:
+            raise ValueError(f"unknown check {unknown[0]!r}: choose from {', '.join(CHECKS)}")
+        self.checks = ALWAYS | {name: check for name, check in ON_REQUEST.items() if name in checks}
+        if order == 2:
+            self.checks["second order"] = second_order.check
+        with np.errstate(all="ignore"):
+            self.subject = Subject(fn, args, **options)
+        self.name = getattr(fn, "__name__", type(fn).__name__)
+        given = {"order": order != 1 and order, "checks": list(checks)} | options
+        self.options = [
+            f"{k}={getattr(v, '__name__', None) or repr(v)}" for k, v in given.items() if v
+        ]
+
+    def __call__(self, args: tuple, seed: int = 0) -> Certificate:
+        results: dict[str, Certificate] = {}
+        with np.errstate(all="ignore"):
+            trial = Trial(self.subject, args, seed)
+            for name, check in self.checks.items():
+                results[name] = check(trial) if name in ALWAYS else _guarded(name, check, trial)
+                if results[name].findings:
+                    break
+        types = [f"{x.name}{x.path}: {x.dtype}{list(x.shape)}" for x in trial.inputs.leaves]
+        options = "".join(f", {option}" for option in self.options)
+        return replace(
+            results.get("gradient", Certificate()),
+            findings=results[name].findings,
+            reason=" ".join(result.reason for result in results.values() if result.reason),
+            costs=results.get("cost", Certificate()).costs,
+            checks=tuple(results),
+            subject=f"{self.name}({', '.join(types[:4] + ['...'] * (len(types) > 4))})",
+            device=devices.describe(trial.device),
+            reproduce=f"refgrad.certify({self.name}, args{options}, seed={seed})",
+        )
+
+
+def _guarded(name: str, check: Check, trial: Trial) -> Certificate:
+    """The rule has run by now, so an error means that it cannot stand this transformation."""
+    try:
+        return check(trial)
+    except Exception as error:
+        message = " ".join(str(error).split())[:500]
+        return Certificate((Finding(name, f"it raised {type(error).__name__}: {message}"),))
+
+
+def certify(
+    fn: Callable[..., Any],
+    args: tuple,
+    *,
+    reference: Callable[..., Any] | None = None,
+    surrogate: Callable[..., Any] | None = None,
+    argnums: int | Sequence[int] | None = None,
+    order: int = 1,
+    checks: str | Sequence[str] = (),
+    backend: str | None = None,
+    seed: int = 0,
+) -> Certificate:
+    """Check the gradient of `fn` at `args` against float64 autodiff and finite differences.
+
+    Args:
+        fn: any JAX function, with custom rules anywhere inside it.
+        args: a tuple of pytrees. Floats are differentiated; other leaves are passed through.
+        reference: a plain function that `fn` should equal, in value and in gradient.
+        surrogate: a function whose gradient `fn` is meant to have, though not its value.
+        argnums: the arguments to check; by default, all.
+        order: 2 checks the derivative of the gradient too.
+        checks: further properties, of "vmap", "eager", "cost", "sharding" and "lowering".
+        backend: where the rule runs: "cpu", "gpu" or "tpu". The oracles run on the CPU.
+        seed: chooses the cotangents and directions.
+
+    Returns:
+        A certificate, which is true only if the verdict is "certified". Print it for the report.
+
+    Raises:
+        TypeError, ValueError: for wrong use, a missing backend, or a function that raises.
+    """
+    options = {"reference": reference, "surrogate": surrogate, "argnums": argnums}
+    return Certifier(fn, args, order=order, checks=checks, backend=backend, **options)(args, seed)
+
+
+def assert_certified(fn: Callable[..., Any], args: tuple, **options: Any) -> Certificate:
+    """`certify`, but raises `AssertionError` with the report unless the verdict is "certified"."""
+    __tracebackhide__ = True
+    certificate = certify(fn, args, **options)
+    if not certificate:
+        raise AssertionError(str(certificate))
+    return certificate

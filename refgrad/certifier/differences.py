@@ -1,0 +1,118 @@
+"""Finite differences: the oracle that needs nothing but the function's values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from refgrad.certifier import devices
+from refgrad.certifier.layout import Vector, Vectors
+from refgrad.certifier.subject import EPS32
+from refgrad.certifier.trial import Trial
+
+EPS64 = float(np.finfo(np.float64).eps)
+SAFETY = 4
+
+
+@dataclass(frozen=True)
+class Slope:
+    """The derivative along a direction, under each cotangent."""
+
+    value: Vector
+    error: Vector
+    gap: Vector  # half the difference between the slopes to either side: 0 unless at a kink
+
+    @property
+    def bound(self) -> Vector:
+        return self.error + self.gap
+
+    def contradicts(self, claim: Vector, slack: Vector | float = 0.0) -> Vector:
+        return np.isfinite(self.bound) & ~(np.abs(claim - self.value) <= self.bound + slack)
+
+
+class Differences:
+    """Central differences of the true function, with Richardson extrapolation."""
+
+    def __init__(self, trial: Trial, cotangents: Vectors) -> None:
+        self.trial, self.cotangents = trial, cotangents
+        self.squares = cotangents**2
+        self.live = cotangents.any(0)
+        subject, truth = trial.subject, trial.subject.truth
+        self.eps = EPS64
+        if not truth.widened:
+            self.eps = max(subject.output_eps, devices.coarsest_eps(x.dtype for x in trial.inputs))
+        elif not truth.autodiff:  # a loop still stops at the accuracy of the user's dtype
+            self.eps = min(subject.output_eps, EPS32)
+        bits = -int(np.log2(self.eps))
+        first = max(2, bits // 5)
+        others = range(2, int(0.62 * bits) + 1, max(1, bits // 10))
+        self.ladder = [2.0**-power for power in (first, *(p for p in others if p != first))]
+
+    def quotient(self, direction: Vector, step: float) -> Vector:
+        """One plain central difference, with no estimate of its error."""
+        rise = self._rise(direction * step) - self._rise(direction * -step)
+        return self.cotangents @ rise / (2 * step)
+
+    def slope(self, direction: Vector, claim: Vector, wanted: Vector | float) -> Slope:
+        """The slope along `direction`. Stops once it confirms `claim` to within `wanted`."""
+        found = {}
+        for step in self.ladder:
+            found[step] = slope = self._extrapolated(direction, step)
+            if np.all(slope.bound <= wanted) and not slope.contradicts(claim, wanted).any():
+                return slope
+        # The smallest steps show how noisy the function is, and are the last to cross a kink.
+        # A larger step counts only where it agrees with the smaller ones.
+        steps = sorted(found)
+        noises = np.array([found[step].error * step for step in steps[:2]])
+        noise = np.max(noises, 0, where=np.isfinite(noises), initial=0.0)
+        best = found[steps[0]]
+        for step in steps[1:]:
+            new = found[step]
+            new = Slope(new.value, np.maximum(new.error, noise / step), new.gap)
+            better = ~best.contradicts(new.value, new.bound) & (new.error < best.error)
+            better &= new.gap <= 2 * best.bound
+            best = Slope(*np.where(better, _fields(new), _fields(best)))
+        return best
+
+    @property
+    def outputs_scale(self) -> Vector:
+        return self._combined(np.where(self.live, self.trial.true_values, 0))
+
+    def _rise(self, move: Vector) -> Vector:
+        trial = self.trial
+        moved = trial.evaluate(trial.subject.truth, trial.x + move)
+        return np.where(self.live, moved - trial.true_values, 0.0)
+
+    def _extrapolated(self, direction: Vector, step: float) -> Slope:
+        odd, even = [], []
+        for h in (step, step / 2, step / 4):
+            ahead, behind = self._rise(direction * h), self._rise(direction * -h)
+            odd.append((ahead - behind) / (2 * h))
+            even.append((ahead + behind) / (2 * h))
+        coarse, fine = (4 * odd[1] - odd[0]) / 3, (4 * odd[2] - odd[1]) / 3
+        gap = np.abs(even[0] - 10 * even[1] + 16 * even[2]) / 7  # cancels the h and h**3 terms
+        rounding = self.eps * (self.outputs_scale * 2 / step + self._combined(fine))
+        truncation = np.maximum(
+            self._combined(fine - coarse), np.abs(self.cotangents @ (fine - coarse))
+        )
+        value, error = self.cotangents @ fine, SAFETY * (rounding + truncation)
+        usable = np.isfinite(value) & np.isfinite(error)
+        gaps = np.minimum(np.abs(self.cotangents) @ gap, SAFETY * self._combined(gap))
+        return Slope(*np.where(usable, [value, error, gaps], [[0], [np.inf], [0]]))
+
+    def _combined(self, errors: Vector) -> Vector:
+        """Independent errors of the outputs, as each cotangent adds them up."""
+        unit = np.max(np.abs(errors), initial=0.0) or 1.0
+        return unit * np.sqrt(self.squares @ (errors / unit) ** 2)
+
+
+def _fields(slope: Slope) -> np.ndarray:
+    return np.array([slope.value, slope.error, slope.gap])
+
+
+def spread(gradients: Vectors, direction: Vector) -> Vector:
+    """The size that `gradients @ direction` would have if none of its terms cancelled by luck."""
+    terms = gradients * direction
+    unit = np.max(np.abs(terms), initial=0.0) or 1.0
+    return unit * np.linalg.norm(terms / unit, axis=1)

@@ -1,0 +1,209 @@
+"""All that the certifier knows about jaxprs: how to inspect them, strip them and widen them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from refgrad.core.dtypes import is_complex, is_inexact
+
+CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call", "linear_call"}
+CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "custom_vmap_call", *CUSTOM_RULES}
+CONTROL_FLOW = {"scan", "while", "cond", "custom_linear_solve", "reduce", "reduce_window"}
+FOREIGN = {"pure_callback", "io_callback", "ffi_call", "buffer_callback"}
+DEBUGGING = {"debug_callback", "debug_print"}
+PLACEMENT = {"device_put", "sharding_constraint", "optimization_barrier"}
+BITWISE = {"bitcast_convert_type", "nextafter"}
+EXACT = {
+    "abs", "broadcast_in_dim", "ceil", "clamp", "concatenate", "conj", "convert_element_type",
+    "copy", "cummax", "cummin", "dynamic_slice", "dynamic_update_slice", "floor", "gather", "imag",
+    "iota", "max", "min", "neg", "pad", "real", "reduce_max", "reduce_min", "reduce_window_max",
+    "reduce_window_min", "reshape", "rev", "round", "scatter", "scatter-max", "scatter-min",
+    "select_n", "sign", "slice", "sort", "split", "squeeze", "stack", "stop_gradient", "tile",
+    "top_k", "transpose", "unstack", *CONTROL_FLOW,
+}  # fmt: skip
+
+
+def equations(jaxpr: Any, stop_at: set[str] | None = None) -> Iterator[JaxprEqn]:
+    """Every equation, nested ones included, except those inside the primitives `stop_at`."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        if not stop_at or eqn.primitive.name not in stop_at:
+            for inner in jaxprs_in_params(eqn.params):
+                yield from equations(inner, stop_at)
+
+
+def opaque_primitive(jaxpr: ClosedJaxpr) -> str | None:
+    """The first primitive that cannot be seen through.
+
+    An unknown primitive with a body is one: a custom rule could survive in it and certify itself.
+    """
+    for eqn in equations(jaxpr):
+        name = eqn.primitive.name
+        known = name in CALLS or name in CONTROL_FLOW or name.startswith("scatter")
+        has_body = any(True for _ in jaxprs_in_params(eqn.params))
+        if name in FOREIGN or "hi_primitive" in name or (has_body and not known):
+            return name
+    return None
+
+
+def stops_gradient(jaxpr: ClosedJaxpr) -> bool:
+    """Whether a `stop_gradient` stands where no custom rule overrides it."""
+    return any(e.primitive.name == "stop_gradient" for e in equations(jaxpr, CUSTOM_RULES))
+
+
+def produced_dtypes(jaxpr: ClosedJaxpr) -> set[np.dtype]:
+    """The float dtypes that the jaxpr rounds to."""
+    avals: Iterator[Any] = (var.aval for eqn in equations(jaxpr) for var in eqn.outvars)
+    return {aval.dtype for aval in avals if is_inexact(aval) and not aval.weak_type}
+
+
+def wide(dtype: Any) -> Any:
+    """float64 for a float, complex128 for a complex dtype, and any other as it is."""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.dtype(np.complex128)
+    return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+@dataclass(frozen=True)
+class Stripped:
+    """Calls a jaxpr with each custom rule replaced by its primal, and no `stop_gradient`."""
+
+    jaxpr: ClosedJaxpr
+    keep_stops: bool = False
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return self.run(self.jaxpr, args)
+
+    def dtype(self, dtype: Any) -> Any:
+        return dtype
+
+    def apply(self, eqn: JaxprEqn, inputs: list[Any], params: dict[str, Any]) -> Any:
+        return eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(params))
+
+    def finish(self, eqn: JaxprEqn, output: Array, original: Any) -> Array:
+        """A hook on each float that an equation produces; `original` is its type in the jaxpr."""
+        return output
+
+    def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        body = jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
+        constants = [self._constant(c) for c in getattr(jaxpr, "consts", ())]
+        values = dict(zip([*body.constvars, *body.invars], [*constants, *args], strict=True))
+
+        def read(var: Any) -> Any:
+            if isinstance(var, Literal):
+                return self._constant(np.asarray(var.val, var.aval.dtype))  # type: ignore[attr-defined]
+            return values[var]
+
+        for eqn in body.eqns:
+            values.update(zip(eqn.outvars, self._step(eqn, [read(v) for v in eqn.invars])))
+        return [read(var) for var in body.outvars]
+
+    def _constant(self, x: Any) -> Any:
+        if isinstance(x, jax.core.Tracer) or jnp.issubdtype(x.dtype, jax.dtypes.extended):
+            return x
+        return np.asarray(x).astype(self.dtype(x.dtype))
+
+    def _step(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in CALLS:
+            return self.run(next(filter(_is_jaxpr, eqn.params.values())), inputs)
+        if name in DEBUGGING or name in PLACEMENT:
+            return inputs[: len(eqn.outvars)]
+        if name == "stop_gradient" and not self.keep_stops:
+            return inputs
+        params = {key: self._parameter(value) for key, value in eqn.params.items()}
+        outputs = self.apply(eqn, inputs, params)
+        outputs = outputs if eqn.primitive.multiple_results else [outputs]
+        return [
+            self.finish(eqn, y, var.aval) if is_inexact(y) else y
+            for y, var in zip(outputs, eqn.outvars)
+        ]
+
+    def _parameter(self, value: Any) -> Any:
+        if isinstance(value, np.dtype):
+            return self.dtype(value)
+        if isinstance(value, tuple) and any(map(_is_jaxpr, value)):
+            rewritten = [self._parameter(item) for item in value]
+            return type(value)(*rewritten) if hasattr(value, "_fields") else tuple(rewritten)
+        if not _is_jaxpr(value):
+            return value
+        avals = value.in_avals if isinstance(value, ClosedJaxpr) else [v.aval for v in value.invars]
+        types = [jax.ShapeDtypeStruct(a.shape, self.dtype(a.dtype)) for a in avals]
+        body = jax.make_jaxpr(lambda *args: self.run(value, args))(*types)
+        return body if isinstance(value, ClosedJaxpr) else body.jaxpr
+
+
+class Widened(Stripped):
+    """`Stripped`, with every float in double precision. Needs x64."""
+
+    def dtype(self, dtype: Any) -> Any:
+        return wide(dtype)
+
+    def apply(self, eqn: JaxprEqn, inputs: list[Any], params: dict[str, Any]) -> Any:
+        name = eqn.primitive.name
+        if name == "reduce_precision":
+            return inputs[0]
+        if name in SATURATING and not is_complex(inputs[0]):
+            return SATURATING[name](*inputs)
+        if name in BITWISE:
+            originals: list[Any] = [var.aval for var in eqn.invars]
+            narrow = [lax.convert_element_type(x, a.dtype) for x, a in zip(inputs, originals)]
+            bits = super().apply(eqn, narrow, eqn.params)
+            return bits.astype(wide(bits.dtype))
+        if "precision" in params:
+            params = params | {"precision": None}
+        return super().apply(eqn, inputs, params)
+
+
+class WidenedInRange(Widened):
+    """`Widened`, except that it overflows where the original would."""
+
+    def finish(self, eqn: JaxprEqn, output: Array, original: Any) -> Array:
+        if eqn.primitive.name in EXACT - {"convert_element_type"} or is_complex(output):
+            return output
+        limit = float(jnp.finfo(original.dtype).max)
+        return jnp.where(jnp.abs(output) > limit, output * np.inf, output)
+
+
+@dataclass(frozen=True)
+class Jittered(Widened):
+    """`Widened`, with each inexact result off by a relative error of about `amplitude`.
+
+    As in real rounding, the error is a function of the value, so equal values stay equal.
+    """
+
+    amplitude: float = 0.0
+
+    def finish(self, eqn: JaxprEqn, output: Array, original: Any) -> Array:
+        if eqn.primitive.name in EXACT:
+            return output
+        bits = lax.bitcast_convert_type(output.real, np.uint64)
+        mixed = (bits ^ (bits >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
+        uniform = (mixed >> np.uint64(40)).astype(np.float64) / 2**24 - 0.5
+        return output * (1 + self.amplitude * (uniform + jnp.copysign(0.5, uniform)))
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def _with_slope(function: Any, slope: Any) -> Any:
+    wrapped = jax.custom_jvp(lambda x: function(x))
+    wrapped.defjvps(lambda t, _, x: t * slope(x))
+    return wrapped
+
+
+# JAX takes these slopes from the output, which leaves no digit in the tails even in float64.
+SATURATING = {
+    "logistic": _with_slope(lax.logistic, lambda x: lax.logistic(x) * lax.logistic(-x)),
+    "tanh": _with_slope(lax.tanh, lambda x: 4 * lax.logistic(2 * x) * lax.logistic(-2 * x)),
+    "expm1": _with_slope(lax.expm1, lax.exp),
+}

@@ -1,0 +1,11 @@
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)  # for the sharding check
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compilations():
+    """JAX keeps every executable, and thousands of them exhaust a process's memory maps."""
+    yield
+    jax.clear_caches()
