@@ -1,4 +1,4 @@
-"""Runs the rule on a batch of calls that share all but their first array, as data parallelism does."""
+"""Runs the rule on a batch of calls that share all but their first array."""
 
 from collections.abc import Callable
 from typing import Any

@@ -71,7 +71,7 @@ def certify_external(
         args, kwargs = case.draw(dtype, seed)
         plain, arrays = positional(op, op.forward, args, kwargs)
         foreign, _ = positional(op, vjp, args, kwargs)
-        floats, rebuild = partition(arrays, is_inexact)
+        _, rebuild = partition(arrays, is_inexact)
         results, pull = foreign(*arrays)
         pull([np.ones_like(y) for y in results])
 

@@ -87,7 +87,10 @@ class _Symptoms:
         wrong = self.comparison.wrong
         if not self.comparison.kinked[wrong].all():
             return None
-        return "not a subgradient: the function has a kink or a tie here, and no mix of the gradients around it gives this"
+        return (
+            "not a subgradient: the function has a kink or a tie here, and no mix of the "
+            "gradients around it gives this"
+        )
 
     def zero(self) -> str | None:
         if self.got[:, self.wrong].any():

@@ -155,7 +155,7 @@ class _Joint:
         return excess
 
     def _off_the_plane(self, window: np.ndarray) -> Iterator[tuple[int, Vector]]:
-        """Grows the samples' affine span towards the rule's gradient, until it is in or cannot be."""
+        """Grows the samples' affine span towards the rule's gradient, as far as it will go."""
         got, unit = self.comparison.got[0, window], self.margin[window]
         samples = [sample[window] for sample in self._samples(self.trial.direction(), 0)]
         rank = -1

@@ -53,9 +53,10 @@ def test_scan_checkpoint_forward_mode_and_hessian(rule):
 def test_every_case_transposes_and_stays_out_of_float64(rule):
     dtype = typical(rule)[1]
     for case in rule.op.cases_for(dtype):
-        call, args = positional(rule.op, refgrad.with_jvp(rule.function), *case.draw(dtype))
-        floats, rebuild = partition(args, is_inexact)
-        jaxpr = jax.make_jaxpr(lambda xs: jax.jvp(lambda xs: call(*rebuild(xs)), (xs,), (xs,)))(
-            floats
-        )
-        assert np.dtype("float64") not in jaxprs.produced_dtypes(jaxpr), case
+        assert np.dtype("float64") not in jaxprs.produced_dtypes(pushed_forward(rule, case, dtype))
+
+
+def pushed_forward(rule, case, dtype):
+    call, args = positional(rule.op, refgrad.with_jvp(rule.function), *case.draw(dtype))
+    floats, rebuild = partition(args, is_inexact)
+    return jax.make_jaxpr(lambda xs: jax.jvp(lambda xs: call(*rebuild(xs)), (xs,), (xs,)))(floats)
