@@ -60,7 +60,9 @@ def digamma(g: Array, x: Array) -> Array:
 
 @rule(ops.betaln)
 def betaln(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    return times(g, -digamma_rise(a, b)), times(g, -digamma_rise(b, a))
+    factor = gamma.lift(a, b)
+    a, b = a * factor, b * factor
+    return times(g, -factor * digamma_rise(a, b)), times(g, -factor * digamma_rise(b, a))
 
 
 @rule(ops.logit)

@@ -50,8 +50,23 @@ def digamma(x: Array) -> Array:
     return jnp.where(x == jnp.inf, x, value)
 
 
+def boost(x: Array) -> float:
+    """A power of 2 that lifts a number clear of underflow, yet leaves `1 / boost**2` negligible."""
+    return 2.0 ** (-jnp.finfo(x.dtype).minexp // 4)
+
+
+def lift(a: Array, b: Array) -> Array:
+    """A factor for two minute numbers, whose sum could underflow, and 1 for others.
+
+    Their beta function is `1 / a + 1 / b`, which the factor merely divides.
+    """
+    return jnp.where(jnp.abs(a) + jnp.abs(b) < boost(a) ** -2, boost(a), 1)
+
+
 def betaln(a: Array, b: Array) -> Array:
     """Log-gammas of large arguments are expanded, so that their leading terms cancel on paper."""
+    factor = lift(a, b)
+    a, b = a * factor, b * factor
     low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
     both_large = low >= STIRLING_FROM
     one_large = (high >= STIRLING_FROM) & (low + high >= STIRLING_FROM)
@@ -69,7 +84,7 @@ def betaln(a: Array, b: Array) -> Array:
     x = jnp.where(both_large, x, STIRLING_FROM)
     own = _stirling(x) - (x - 0.5) * jnp.log1p(y / x) + (math.log(2 * math.pi) - log_total) / 2
     rest = lax.lgamma(small) + jnp.where(one_large, expanded_one, direct)
-    value = jnp.where(both_large, shared + own, rest)
+    value = jnp.where(both_large, shared + own, rest) + jnp.where(factor > 1, math.log(boost(a)), 0)
     return jnp.where((high == jnp.inf) & (low > 0), -jnp.inf, value)
 
 

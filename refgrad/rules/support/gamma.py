@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from refgrad.ops.support.gamma import asymptotics, digamma_gap, reflected
+from refgrad.ops.support.gamma import asymptotics, boost, digamma_gap, reflected
 from refgrad.ops.support.half_turns import fraction, pi_cot_pi, sin_pi_over_pi
 from refgrad.ops.support.polynomials import horner
 
@@ -28,10 +28,11 @@ def digamma_rise(x: Array, step: Array) -> Array:
     distance = jnp.where(starts_below, -step, step)
     distance = jnp.where(starts_below == ends_below, distance, end - start)
     # The gap is linear in a minute distance, so that is scaled up until no term can underflow.
-    boost = 2.0 ** (-jnp.finfo(x.dtype).minexp // 4)
-    minute = jnp.abs(distance) * boost**2 < start
-    gap = digamma_gap(start, end, distance * jnp.where(minute, boost, 1))
-    return gap * jnp.where(minute, 1 / boost, 1) + _reflections(x, step, starts_below, ends_below)
+    minute = jnp.abs(distance) * boost(x) ** 2 < start
+    gap = digamma_gap(start, end, distance * jnp.where(minute, boost(x), 1))
+    return gap * jnp.where(minute, 1 / boost(x), 1) + _reflections(
+        x, step, starts_below, ends_below
+    )
 
 
 def _reflections(x: Array, step: Array, starts_below: Array, ends_below: Array) -> Array:
