@@ -22,6 +22,12 @@ def peak(x: Array, axis: Axis) -> Array:
     return lax.stop_gradient(jnp.clip(largest, -limit, limit)).astype(x.dtype)
 
 
+def below_peak(x: Array, axis: Axis) -> Array:
+    """`x` less its largest entry along `axis`. A fully masked row stays `-inf`."""
+    largest = jnp.max(x, axis, keepdims=True, initial=jnp.finfo(x.dtype).min)
+    return x - lax.stop_gradient(largest)
+
+
 def nonzero(total: Array) -> Array:
     """`total`, with 1 in place of the 0 of a fully masked row."""
     return jnp.where(total == 0, 1, total)
@@ -29,15 +35,13 @@ def nonzero(total: Array) -> Array:
 
 def softmax(x: Array, axis: Axis = -1, where: BoolArray | None = None) -> Array:
     """0 at a masked entry, and so throughout a fully masked row."""
-    x = masked(x, where)
-    weights = jnp.exp(x - peak(x, axis))
+    weights = jnp.exp(below_peak(masked(x, where), axis))
     return weights / (jnp.sum(weights, axis, keepdims=True) + NEGLIGIBLE)
 
 
 def log_softmax(x: Array, axis: Axis = -1, where: BoolArray | None = None) -> Array:
     """`-inf` at a masked entry, and so throughout a fully masked row."""
-    x = masked(x, where)
-    shifted = x - peak(x, axis)
+    shifted = below_peak(masked(x, where), axis)
     return shifted - jnp.log(jnp.sum(jnp.exp(shifted), axis, keepdims=True) + NEGLIGIBLE)
 
 

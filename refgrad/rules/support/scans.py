@@ -202,5 +202,6 @@ def _loop(
             state, done = lax.fori_loop(0, steps // run, advance_run, state), steps // run * run
         return lax.fori_loop(done, steps, advance, state)[1]
 
-    result = jnp.zeros_like(arrays[-1], arrays[-1].dtype)
+    # Any filling will do. XLA would share one array of zeros among all loops, and then copy it.
+    result = jnp.broadcast_to(arrays[-1][0, 0, 0], arrays[-1].shape).astype(arrays[-1].dtype)
     return lax.fori_loop(0, math.ceil(outer / rows), scan_rows, result).reshape(shape)
