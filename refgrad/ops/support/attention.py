@@ -55,7 +55,7 @@ class Attention:
         q, k, v = (jnp.array(inexact(x), copy=False, ndmin=4) for x in (query, key, value))
         _check_operands(q, k, v)
         (batch, queries, heads, features), (_, keys, key_heads, _) = q.shape, k.shape
-        if mask is not None and jnp.result_type(mask) != bool:
+        if mask is not None and jnp.result_type(mask) != jnp.bool_:
             raise ValueError(f"mask must be boolean, not {jnp.result_type(mask)}")
         if jnp.ndim(scale if scale is not None else 0):
             raise ValueError("scale must be a scalar")
@@ -81,7 +81,7 @@ class Attention:
         return jnp.zeros_like(self.query, self.scale.dtype, [self.sizes[axis] for axis in axes])
 
     def on_platform(self, compute: Callable[..., Any], *more: Any) -> Any:
-        """`compute(attention, tiling, *more)`. Only accelerators multiply half types as they are."""
+        """`compute(attention, tiling, *more)`. The CPU needs half types widened."""
 
         def on_cpu(attention: Attention, *more: Any) -> Any:
             return compute(jax.tree.map(widened, attention), IN_CACHE, *more)
@@ -92,8 +92,18 @@ class Attention:
         return lax.platform_dependent(self, *more, cpu=on_cpu, default=elsewhere)
 
     def product(self, subscripts: str, a: Array, b: Array) -> Array:
-        a, b = a.astype(self.query.dtype), b.astype(self.query.dtype)
-        return jnp.einsum(subscripts, a, b, preferred_element_type=self.scale.dtype)
+        """An einsum whose operands keep their order and have their batch axes moved first.
+
+        That is what keeps XLA from transposing a whole tile of scores.
+        """
+        left, right, wanted = subscripts.replace("->", ",").split(",")
+        a, left = _heads_first(a.astype(self.query.dtype), left)
+        b, right = _heads_first(b.astype(self.query.dtype), right)
+        summed = [axis for axis in left if axis not in wanted]
+        dimensions = ([left.index(x) for x in summed], [right.index(x) for x in summed]), ((0, 1), (0, 1))
+        result = lax.dot_general(a, b, dimensions, preferred_element_type=self.scale.dtype)
+        axes = [axis for axis in left + right[2:] if axis not in summed]
+        return result.transpose([axes.index(axis) for axis in wanted])
 
     def scores(self, tile: Tile) -> Array:
         """The tile's scores, with -inf for those that are masked."""
@@ -151,6 +161,11 @@ def nonzero(total: Array) -> Array:
 def check_implementation(implementation: str | None) -> None:
     if implementation not in (None, "xla"):
         raise ValueError(f"implementation must be None or 'xla', not {implementation!r}")
+
+
+def _heads_first(x: Array, axes: str) -> tuple[Array, str]:
+    order = "".join(axis for axis in "bkgtsh" if axis in axes)
+    return x.transpose([axes.index(axis) for axis in order]), order
 
 
 def _check_operands(q: Array, k: Array, v: Array) -> None:

@@ -54,7 +54,7 @@ def maxima_and_winners(x: Array, windows: Windows) -> tuple[Array, Array]:
         firsts = np.ix_(*(real.argmax(1) for real in real_taps(windows)))
         first_real = taps.reshape(windows.shape)[firsts][..., None]
         winners = jnp.where(y == -np.inf, first_real, winners)
-    return y, winners
+    return y, lax.optimization_barrier(winners)
 
 
 def spread_to_winners(g: Array, winners: Array, windows: Windows) -> Array:
