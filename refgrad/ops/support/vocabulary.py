@@ -9,7 +9,7 @@ from refgrad.core import IntArray
 from refgrad.ops.support import labels as labelled
 from refgrad.ops.support.exponentials import peak
 
-CHUNK_LOGITS = 2**19
+CHUNK_LOGITS = 2**20
 NARROWEST = 256  # a matmul with fewer columns runs well below peak
 
 
@@ -22,7 +22,10 @@ class Chunk(NamedTuple):
 
 
 class Chunks:
-    """At least two chunks of one width. The last is moved back to fit, and may overlap."""
+    """At least two chunks of one width. The last is moved back to fit, and may overlap.
+
+    A chunk may be as wide as `x`, since it then takes no more memory than `x` does.
+    """
 
     def __init__(self, x: Array, w: Array, labels: IntArray, precision: lax.PrecisionLike) -> None:
         if w.ndim != 2 or x.shape != (*jnp.shape(labels), len(w)):
@@ -33,7 +36,7 @@ class Chunks:
         self.w, self.classes, self.precision = w, w.shape[1], precision
         self.labels = labelled.wrapped(labels, self.classes).reshape(-1, 1)
         self.x = x.reshape(len(self.labels), len(w))
-        widest = max(NARROWEST, CHUNK_LOGITS // max(len(self.x), 1))
+        widest = max(NARROWEST, len(w), CHUNK_LOGITS // max(len(self.x), 1))
         self.width = -(-self.classes // max(2, -(-self.classes // widest)))
         self.offsets = jnp.arange(0, self.classes, self.width, dtype=jnp.int32)
 
