@@ -1,6 +1,7 @@
 """Sums of products. Half types keep their own kernels, and accumulate in float32."""
 
 import functools
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -123,6 +124,19 @@ def dot_general(
     return _accumulated(product, preferred_element_type)
 
 
+def _in_letters(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Rewrites `einsum(a, [0, 1], b, [1, 2], [0, 2])` as `einsum("AB,BC->AC", a, b)`."""
+    if isinstance(arguments["subscripts"], str):
+        return {}
+    given = (arguments["subscripts"], *arguments.get("operands", ()))
+    operands, inputs, output = given[:-1:2], given[1::2], given[-1:] if len(given) % 2 else ()
+    labels = sorted({label for labels in inputs + output for label in labels} - {...})
+    letters = {...: "...", **dict(zip(labels, sorted(string.ascii_letters)))}
+    terms = ["".join(letters[label] for label in term) for term in inputs + output]
+    subscripts = "->".join([",".join(terms[: len(inputs)]), *terms[len(inputs) :]])
+    return {"subscripts": subscripts, "operands": operands}
+
+
 @contraction(
     cases=[
         case("bmhk,bnhk->bhmn", REALS("b m h k"), REALS("b n h k")).bench(
@@ -143,6 +157,7 @@ def dot_general(
         case("ij,jk->ik", REALS("m 0"), REALS("0 n")),
     ],
     twin=jnp.einsum,
+    prepare=_in_letters,
 )
 def einsum(
     subscripts: str,
@@ -157,10 +172,9 @@ def einsum(
 
     A letter that an operand repeats takes its diagonal, and one that the result lacks is summed.
     Ellipses and axes of size 1 broadcast. Without `->`, the result has the ellipsis and then, in
-    alphabetical order, the letters that occur once.
+    alphabetical order, the letters that occur once. NumPy's form with a list of integers after
+    each operand works too.
     """
-    if not isinstance(subscripts, str):
-        raise TypeError("the subscripts must be a string")
     shapes = [jnp.shape(x) for x in operands]
     options: dict[str, Any] = {"out": out, "optimize": optimize, "precision": precision}
     product = functools.partial(jnp.einsum, subscripts, *operands, **options)

@@ -15,6 +15,8 @@ from refgrad.core import (
     IntArray,
     accumulator,
     case,
+    dim,
+    dims,
     integers,
     op,
 )
@@ -63,8 +65,8 @@ def full_like(
 
 @op(
     cases=[
-        case((3, 4), REALS("")),
-        case((3, 3), REALS("3")),
+        case(dims("m n"), REALS("")).bench(m=4096, n=1024),
+        case(dims("n n"), REALS("n")),
         case(5, REALS("1")),
         case((), REALS("")),
         case((0, 2), REALS("")),
@@ -112,7 +114,9 @@ def linspace(
 
 @op(
     cases=[
-        case(integers(0, 16)("n"), 16, on_value=REALS(""), off_value=REALS("")).bench(n=262144),
+        case(integers(0, "k")("n"), dim("k"), on_value=REALS(""), off_value=REALS("")).bench(
+            n=2048, k=1000
+        ),
         case(integers(-2, 6)("m n"), 4, on_value=REALS(""), off_value=REALS(""), axis=1),
         case(integers(0, 3)("n"), 3, on_value=REALS("n 1"), off_value=REALS("3")),
         case(integers(0, 3)(""), 3, on_value=REALS("")),

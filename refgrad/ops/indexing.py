@@ -5,6 +5,7 @@ Updates that land on one entry are added in float32 if they are of a half type.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +22,15 @@ from refgrad.core import (
     Case,
     Domain,
     IntArray,
+    Static,
     between,
     case,
+    dim,
+    dims,
     integers,
     op,
     values,
+    widened,
 )
 from refgrad.ops.support import knots, windows
 from refgrad.ops.support.windows import Mode
@@ -35,7 +40,7 @@ selection = functools.partial(op, dtypes=INEXACT, promote=False, widen=False)
 SEGMENTS = Domain(
     "segments",
     lambda rng, shape, count: rng.permutation(np.arange(*shape, dtype=np.int32) % count),
-    (4,),
+    ("k",),
 )
 KNOTS = Domain(
     "knots", lambda rng, shape: (np.arange(*shape) + rng.uniform(0.3, 0.7, shape)) / shape[0]
@@ -53,6 +58,7 @@ KNOTS = Domain(
         case(REALS("m n"), integers("-3*m", "3*m")("k"), 0, mode="clip"),
         case(REALS("m n"), integers("-3*m", "3*m")("k"), 0, mode="wrap"),
         case(REALS("4 n"), values([0, 2]), 0, unique_indices=True, indices_are_sorted=True),
+        case(REALS("k+1 8"), integers(-2, 2)("k"), 0),
         case(REALS("m 1"), integers(0, "m")(""), 0),
         case(REALS("m n"), integers(0, "m")("0"), 0),
     ]
@@ -107,10 +113,10 @@ def gather_nd(
 
 @selection(
     cases=[
-        case(REALS("m+1 n+1"), (1, 0), (2**30, -1), (2, 1)).bench(m=4095, n=1023),
+        case(REALS("m+1 n+1"), (1, 0), (dim("m+1"), -1), (2, 1)).bench(m=4095, n=1023),
         case(REALS("m+2 n"), (1,), (-1,)),
         case(REALS("m n+3"), (-1, 20), (-20, 0), (-1, -3)),
-        case(REALS("b n n"), (0,), (20,), (3,), axes=(-2,)).bench("middle axis", b=4, n=1024),
+        case(REALS("b n n"), (0,), dims("n"), (3,), axes=(-2,)).bench("middle axis", b=4, n=1024),
         case(REALS("m+2 n+1"), (-2, 1), (1, -1), slice_mode="size"),
         case(REALS("m n"), (2,), (1,)),
         case(REALS(""), (), ()),
@@ -139,6 +145,7 @@ def strided_slice(
         case(REALS("n n"), integers("-n", "n")("n n"), 0),
         case(REALS("b m n"), integers(0, "m")("1 k 1"), 1),
         case(REALS("1 n"), integers(0, "n")("m k"), axis=1),
+        case(REALS("m n"), integers(0, "n")("m 1")).bench("labels", m=4096, n=1024),
         case(REALS("m n"), integers(0, "m*n")("k"), None),
         case(REALS("m n"), integers("-3*n", "3*n")("m k"), fill_value=0.5),
         case(REALS("m n"), integers("-3*n", "3*n")("m k"), mode="clip"),
@@ -167,7 +174,7 @@ def take_along_axis(
 
 @selection(
     cases=[
-        case(REALS("m+2 n+3"), integers(0, "m")("2"), (2, 3)).bench(m=4094, n=1021),
+        case(REALS("m+k n+1"), integers(0, "m")("2"), dims("k n")).bench(m=3072, k=1024, n=1023),
         case(REALS("n+2"), [integers("-n", 0)("")], (2,)),
         case(REALS("m+1 n+2"), (100, -100), (1, 2)),
         case(REALS("n+2"), integers(0, "2*n")("1"), (2,), allow_negative_indices=False),
@@ -233,7 +240,7 @@ SCATTERS = [
 ]
 
 
-@op(cases=SCATTERS, dtypes=INEXACT, promote=False)
+@selection(cases=SCATTERS, twin=lax.scatter_add)
 def scatter_add(
     operand: ArrayLike,
     scatter_indices: IntArray,
@@ -248,15 +255,21 @@ def scatter_add(
 
     By default a window that does not fit, or has a negative index, is dropped and has no gradient.
     """
-    return lax.scatter_add(
-        operand,
+    operand, updates = jnp.asarray(operand), jnp.asarray(updates)
+    if operand.dtype != updates.dtype:
+        raise TypeError(
+            f"updates of {updates.dtype} cannot be added to an array of {operand.dtype}"
+        )
+    total = lax.scatter_add(
+        operand if unique_indices else widened(operand),
         scatter_indices,
-        updates,
+        updates if unique_indices else widened(updates),
         dimension_numbers,
         indices_are_sorted=indices_are_sorted,
         unique_indices=unique_indices,
         mode=mode,
     )
+    return total if total.dtype == operand.dtype else total.astype(operand.dtype)
 
 
 @selection(cases=SCATTERS, twin=lax.scatter)
@@ -280,7 +293,7 @@ def scatter_set(
         operand.shape, indices, updates.shape, dimension_numbers, mode
     )
     # A sum does not depend on the order of the writes, and adding -0 changes no value.
-    return scatter_add(
+    return lax.scatter_add(
         jnp.where(written, -jnp.zeros_like(operand), operand),
         indices,
         jnp.where(wins, updates, -jnp.zeros_like(updates)),
@@ -293,8 +306,8 @@ def scatter_set(
 
 def _segments(*more: Case) -> list[Case]:
     return [
-        case(REALS("m+4 n"), SEGMENTS("m+4"), 4).bench(m=8188, n=256),
-        case(REALS("m+4"), SEGMENTS("m+4"), 4, bucket_size=3),
+        case(REALS("m+k n"), SEGMENTS("m+k"), dim("k")).bench(m=7168, k=1024, n=256),
+        case(REALS("m+k"), SEGMENTS("m+k"), dim("k"), bucket_size=3),
         case(REALS("5 b n"), values([-1, 1, 2, 0, 1]), 2),
         case(REALS("5 n"), values([-1, 1, 3, 0, 1]), 2, mode="clip"),
         case(REALS("3 n"), values([0, 1, 2]), 3, indices_are_sorted=True, unique_indices=True),
@@ -303,7 +316,19 @@ def _segments(*more: Case) -> list[Case]:
     ]
 
 
-@op(cases=_segments(case(REALS("m n"), integers(0, 20)("m"), 20)), dtypes=INEXACT)
+def _count_segments(arguments: dict[str, Any]) -> dict[str, Any]:
+    if arguments.get("num_segments") is not None:
+        return {}
+    if isinstance(arguments["segment_ids"], jax.core.Tracer):
+        raise TypeError("num_segments must be given when segment_ids is traced")
+    return {"num_segments": int(np.max(np.asarray(arguments["segment_ids"]))) + 1}
+
+
+@op(
+    cases=_segments(case(REALS("m n"), integers(0, 20)("m"), 20)),
+    dtypes=INEXACT,
+    prepare=_count_segments,
+)
 def segment_sum(
     data: ArrayLike,
     segment_ids: IntArray,
@@ -322,7 +347,7 @@ def segment_sum(
     )
 
 
-@op(cases=_segments(case(TIES("m+4 n"), SEGMENTS("m+4"), 4)))
+@op(cases=_segments(case(TIES("m+k n"), SEGMENTS("m+k"), dim("k"))), prepare=_count_segments)
 def segment_max(
     data: ArrayLike,
     segment_ids: IntArray,
@@ -411,6 +436,7 @@ def _interp_case(x: Domain, shape: str, count: str, *more: object, **options: ob
         _interp_case(between(-0.5, 1.5), "n", "n"),
         _interp_case(between(0, 1), "n", "k+32").only("float32", "float64"),
         _interp_case(between(-3, 3), "m n", "k", period=between(1.1, 1.4)("").astype("real")),
+        _interp_case(between(-1, 2), "n", "k+1", "extrapolate", "extrapolate"),
         _interp_case(between(0, 1), "", "1", right=REALS("")),
         _interp_case(between(0, 1), "0", "2"),
         case(values([0.0, 1, 2, 3, 4], smooth=False), values([0.0, 1, 2, 3, 4]), REALS("5")).only(
@@ -419,6 +445,7 @@ def _interp_case(x: Domain, shape: str, count: str, *more: object, **options: ob
     ],
     dtypes=INEXACT,
     twin=jnp.interp,
+    prepare=lambda arguments: {n: Static(x) for n, x in arguments.items() if isinstance(x, str)},
     promote=False,
 )
 def interp(

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,7 +18,9 @@ from refgrad.core import (
     Axis,
     DTypeLike,
     IntArray,
+    Static,
     case,
+    dims,
     integers,
     op,
     sum_to,
@@ -26,6 +29,18 @@ from refgrad.core import (
 Widths = int | Sequence[int] | Sequence[Sequence[int]]
 
 movement = functools.partial(op, dtypes=INEXACT, promote=False, widen=False)
+
+
+def _static_unless_traced(name: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """Keeps known counts out of the trace, where they fix a shape or allow plain slices."""
+
+    def prepare(arguments: dict[str, Any]) -> dict[str, Any]:
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments[name])):
+            return {}
+        counts = np.asarray(arguments[name])
+        return {name: Static(tuple(counts.ravel().tolist()) if counts.ndim else counts.item())}
+
+    return prepare
 
 
 @movement(
@@ -132,9 +147,9 @@ def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> Array:
 
 @movement(
     cases=[
-        case(REALS("3 1"), (2, 3, 4)),
-        case(REALS("3"), (3, 3)),
-        case(REALS("3 4"), (3, 4)),
+        case(REALS("m 1"), dims("b m n")).bench(b=8, m=512, n=1024),
+        case(REALS("n"), dims("n n")),
+        case(REALS("m n"), dims("m n")),
         case(REALS(""), 5),
         case(REALS("1 3"), (0, 3)),
     ]
@@ -146,9 +161,9 @@ def broadcast_to(array: ArrayLike, shape: int | Sequence[int]) -> Array:
 
 @op(
     cases=[
-        case(REALS("b 3 n"), (3, 1)).bench(b=1024, n=1024),
-        case(REALS("3 3"), (3,)),
-        case(REALS("3 4"), (3, 4)),
+        case(REALS("b m n"), dims("m 1")).bench(b=8, m=512, n=1024),
+        case(REALS("n n"), dims("n")),
+        case(REALS("m n"), dims("m n")),
         case(REALS("m n"), ()),
         case(REALS("0 3"), (1, 3)),
     ],
@@ -317,23 +332,27 @@ def tile(A: ArrayLike, reps: int | Sequence[int]) -> Array:
         case(REALS("m n"), 20),
         case(REALS("m 3"), (2, 0, 3), axis=1),
         case(REALS("3 n"), (1, 2, 1), axis=0, total_repeat_length=6),
+        case(REALS("m n"), integers(0, 3)("n"), axis=1, total_repeat_length=5),
         case(REALS("n"), 2, total_repeat_length=3),
         case(REALS(""), 2),
         case(REALS("m n"), 0, axis=1),
-    ]
+    ],
+    prepare=_static_unless_traced("repeats"),
 )
 def repeat(
     a: ArrayLike,
-    repeats: int | Sequence[int],
+    repeats: IntArray | Sequence[int],
     axis: int | None = None,
     *,
     total_repeat_length: int | None = None,
 ) -> Array:
     """Each entry of `a` repeated in place, along an axis or after flattening.
 
-    `total_repeat_length` cuts the result short, or extends it with the last entry.
+    `total_repeat_length` cuts the result short, or extends it with the last entry. Only with it
+    can `repeats` be traced.
     """
-    return jnp.repeat(a, np.asarray(repeats), axis, total_repeat_length=total_repeat_length)
+    counts = np.asarray(repeats) if total_repeat_length is None else jnp.asarray(repeats)
+    return jnp.repeat(a, counts, axis, total_repeat_length=total_repeat_length)
 
 
 @movement(
@@ -359,7 +378,8 @@ def flip(m: ArrayLike, axis: Axis = None) -> Array:
         case(REALS("m n"), integers(-9, 9)(""), axis=0),
         case(REALS(""), 1),
         case(REALS("0 n"), 1, axis=0),
-    ]
+    ],
+    prepare=_static_unless_traced("shift"),
 )
 def roll(a: ArrayLike, shift: IntArray | Sequence[int], axis: Axis = None) -> Array:
     """`a` shifted cyclically along the given axes, or as if it were flat."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import DotDimensionNumbers, Precision, PrecisionLike
 
-from refgrad.core import Array, rule, sum_to
+from refgrad.core import Array, rule, sum_to, widened
 from refgrad.ops import contraction as ops
 from refgrad.rules.support import products
 
@@ -65,13 +65,13 @@ def outer(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
 
 
 @rule(ops.kron)
-def kron(g: Array, a: Array, b: Array) -> tuple[Array, ...]:
-    """An outer product, whose axes alternate between `a` and `b` and are merged in pairs."""
-    of_a, of_b = tuple(range(-2 * a.ndim, 0, 2)), tuple(range(1 - 2 * b.ndim, 0, 2))
-    sizes = dict(sorted(zip(of_a + of_b, a.shape + b.shape)))
-    blocks = products.Term(g.reshape(list(sizes.values())), tuple(sizes))
-    terms = [products.Term(a, of_a), products.Term(b, of_b)]
-    return products.of_terms(blocks, terms, Precision.HIGHEST)
+def kron(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """The result is `a * b` on axes that alternate between the two, merged in pairs."""
+    a_spread = widened(a).reshape([n for size in a.shape for n in (size, 1)])
+    b_spread = widened(b).reshape([n for size in b.shape for n in (1, size)])
+    g = widened(g).reshape(jnp.broadcast_shapes(a_spread.shape, b_spread.shape))
+    g_a, g_b = sum_to(g * b_spread, a_spread.shape), sum_to(g * a_spread, b_spread.shape)
+    return g_a.reshape(a.shape), g_b.reshape(b.shape)
 
 
 @rule(ops.cross)
@@ -83,4 +83,13 @@ def cross(
         axisa = axisb = axisc = axis
     # Counted from the end, an operand's axis keeps its place when the operand is broadcast.
     axisa, axisb = axisa % a.ndim - a.ndim, axisb % b.ndim - b.ndim
-    return jnp.cross(b, g, axisb, axisc, axisa), jnp.cross(g, a, axisc, axisa, axisb)
+    a, b, g = jnp.moveaxis(a, axisa, -1), jnp.moveaxis(b, axisb, -1), jnp.moveaxis(g, axisc, -1)
+    return jnp.moveaxis(_cross(b, g), -1, axisa), jnp.moveaxis(_cross(g, a), -1, axisb)
+
+
+def _cross(u: Array, v: Array) -> Array:
+    """`jnp.cross` as one loop, without its transposed temporary."""
+    (u0, u1, u2), (v0, v1, v2), i = jnp.split(u, 3, -1), jnp.split(v, 3, -1), jnp.arange(3)
+    return jnp.where(
+        i == 0, u1 * v2 - u2 * v1, jnp.where(i == 1, u2 * v0 - u0 * v2, u0 * v1 - u1 * v0)
+    )

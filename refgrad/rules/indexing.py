@@ -1,5 +1,6 @@
 """Gradients of the indexing ops: a read's is a write, and a write's is a read."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +39,10 @@ def take(
 @rule(ops.gather_nd)
 def gather_nd(g: Array, data: Shaped, indices: Array, batch_dims: int, mode: Mode) -> Array:
     index = windows.tuple_index(data.shape, indices, batch_dims)
-    return summed_into(data.shape, index, g, mode=mode)
+    count = math.prod(data.shape[: len(index)])
+    rows = jnp.arange(count).reshape(data.shape[: len(index)])
+    read = rows.at[index].get(mode=mode, fill_value=count)
+    return added_at(g, read, 0, count, mode="drop").reshape(data.shape)
 
 
 @rule(ops.strided_slice)

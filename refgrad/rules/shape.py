@@ -1,14 +1,14 @@
 """Gradients of the shape ops: each entry of the cotangent goes back to where it came from."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from refgrad.core import Array, Axis, Shaped, rule, sum_to, widened
+from refgrad.core import Array, Axis, Shaped, rule, sum_to
 from refgrad.ops import shape as ops
 from refgrad.rules.support import padding
 from refgrad.rules.support.placement import added_at, on_diagonal
@@ -110,27 +110,25 @@ def moveaxis(g: Array, source: int | Sequence[int], destination: int | Sequence[
 
 @rule(ops.tile)
 def tile(g: Array, A: Shaped, reps: int | Sequence[int]) -> Array:
-    counts = [*[1] * g.ndim, *np.ravel(reps)][::-1]
-    total = widened(g)
-    for axis, count, size in zip(reversed(range(g.ndim)), counts, [*A.shape[::-1], *[1] * g.ndim]):
-        total = total.reshape(*total.shape[:axis], count, size, *total.shape[axis + 1 :]).sum(axis)
-    return total.reshape(A.shape)
+    counts = (1,) * (g.ndim - np.size(reps)) + tuple(np.ravel(reps))
+    sizes = (1,) * (g.ndim - A.ndim) + A.shape
+    copies = g.reshape([n for pair in zip(counts, sizes) for n in pair])
+    return sum_to(copies, [n for size in sizes for n in (1, size)]).reshape(A.shape)
 
 
 @rule(ops.repeat)
 def repeat(
     g: Array,
     a: Shaped,
-    repeats: int | Sequence[int],
+    repeats: Any,
     axis: int | None,
     total_repeat_length: int | None,
 ) -> Array:
     size, axis = (a.size, 0) if axis is None else (a.shape[axis], axis % a.ndim)
-    if np.ndim(repeats) == 0 and total_repeat_length is None:
-        copies = widened(g).reshape(
-            math.prod(g.shape[:axis]), size, repeats, math.prod(g.shape[axis + 1 :])
-        )
-        return copies.sum(2).reshape(a.shape)
+    if isinstance(repeats, int) and total_repeat_length is None:
+        before, after = g.shape[:axis], g.shape[axis + 1 :]
+        copies = g.reshape(*before, size, repeats, *after)
+        return sum_to(copies, (*before, size, 1, *after)).reshape(a.shape)
     sources = ops.repeat(jnp.arange(size), repeats, total_repeat_length=total_repeat_length)
     return added_at(g, sources, axis, size).reshape(a.shape)
 
@@ -141,8 +139,9 @@ def flip(g: Array, axis: Axis) -> Array:
 
 
 @rule(ops.roll)
-def roll(g: Array, shift: Array | Sequence[Array], axis: Axis) -> Array:
-    return jnp.roll(g, -jnp.asarray(shift, int), axis)
+def roll(g: Array, shift: Any, axis: Axis) -> Array:
+    back = jax.tree.map(lambda n: -n if isinstance(n, int) else -jnp.asarray(n, int), shift)
+    return jnp.roll(g, back, axis)
 
 
 def _pad_and_save(

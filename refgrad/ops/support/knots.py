@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from refgrad.core import Array, ArrayLike, inexact
 
@@ -23,8 +24,16 @@ class Table(NamedTuple):
 
     def intervals(self) -> Array:
         """For each point, the knot that starts its interval, or the nearest interval."""
-        method = "compare_all" if len(self.xp) <= FEW_KNOTS else "scan_unrolled"
-        return jnp.searchsorted(self.xp[1:-1], self.x, side="right", method=method)
+        x, last = self.x, len(self.xp) - 2
+        if last < FEW_KNOTS:
+            return jnp.sum(self.xp[1:-1] <= x[..., None], -1, jnp.int32)
+
+        def advance(i: Array, step: Array) -> tuple[Array, None]:
+            ahead = jnp.minimum(i + step, last)
+            return jnp.where(self.xp[ahead] <= x, ahead, i), None
+
+        steps = 1 << jnp.arange(last.bit_length(), dtype=jnp.int32)
+        return lax.scan(advance, jnp.zeros_like(x, jnp.int32), steps, reverse=True)[0]
 
     def beyond(self) -> tuple[Array, Array]:
         """Which points are past the left and the right end, where the function is constant."""

@@ -1,12 +1,15 @@
 """Puts a cotangent back at the positions that an op read from, among zeros."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from refgrad.core import Array, widened
+from refgrad.core import Array, accumulator, widened
+
+WIDE_ROW = 8  # from here on, a row outweighs the integer that keeps track of it
 
 
 def padded_along(x: Array, axis: int, before: int, after: int) -> Array:
@@ -25,22 +28,31 @@ def on_diagonal(x: Array, rows: int, columns: int, offset: int) -> Array:
 
 def summed_into(shape: Sequence[int], index: Any, g: Array, **options: Any) -> Array:
     """The transpose of `x.at[index].get(**options)`. Half types are added in float32."""
-    g = widened(g)
+    g = g if options.get("unique_indices") else widened(g)
     zeros = jnp.zeros_like(g, shape=shape)
     return zeros.at[index].add(g, **options) if zeros.size else zeros
 
 
 def added_at(g: Array, indices: Array, axis: int, size: int, **options: Any) -> Array:
     """The transpose of taking `indices` along an axis that has this size."""
-    shape = (*g.shape[:axis], size, *g.shape[axis + indices.ndim :])
-    return summed_into(shape, (*[slice(None)] * axis, indices), g, **options)
+    before, after, count = g.shape[:axis], g.shape[axis + indices.ndim :], indices.size
+    whole = [slice(None)] * axis
+    if accumulator(g.dtype) == g.dtype or not 0 < count < size or math.prod(after) < WIDE_ROW:
+        return summed_into((*before, size, *after), (*whole, indices), g, **options)
+    # Instead of widening the whole table, add each row's hits in the place of the first of them.
+    turns = jnp.arange(count, dtype=jnp.int32).reshape(indices.shape)
+    first = jnp.full_like(indices, count, jnp.int32, size).at[indices].min(turns, **options)
+    places = first.at[indices].get(**options, fill_value=count)
+    sums = summed_into((*before, count, *after), (*whole, places), g, mode="drop")
+    return jnp.take(sums, first, axis, fill_value=0)
 
 
 def added_along(g: Array, indices: Array, axis: int, shape: Sequence[int], **options: Any) -> Array:
     """The transpose of `take_along_axis` on an array of this shape."""
     index = list(jnp.indices(shape, sparse=True))
     index[axis] = jnp.broadcast_to(indices, g.shape)
-    return summed_into(shape, tuple(index), g, **options)
+    one_a_line = g.shape[axis] == 1 and g.size * shape[axis] == math.prod(shape)
+    return summed_into(shape, tuple(index), g, unique_indices=one_a_line, **options)
 
 
 def placed(g: Array, positions: Array, axis: int, shape: Sequence[int]) -> Array:

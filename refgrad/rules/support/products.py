@@ -66,7 +66,8 @@ def _along_path(
     chosen = sorted(path[0])
     pair = [terms[i] for i in chosen]
     others = [term for i, term in enumerate(terms) if i not in chosen]
-    merged = _product(pair, _common(pair, [g, *others]), precision)
+    # In the order that `jnp.einsum` gives it, so that XLA can reuse the forward pass's product.
+    merged = _product(pair, _common(pair[::-1], [g, *others]), precision)
     *cotangents, g_merged = _along_path(g, [*others, merged], path[1:], precision)
     for i, c in zip(chosen, _along_path(Term(g_merged, merged.labels), pair, [], precision)):
         cotangents.insert(i, c)
@@ -93,7 +94,8 @@ def _common(terms: Sequence[Term], others: Sequence[Term]) -> Labels:
 
 def _product(terms: Sequence[Term], labels: Labels, precision: PrecisionLike) -> Term:
     dtype = accumulator(jnp.result_type(*(term.value for term in terms)))
-    arguments = _interleaved(terms, labels)
+    # Vectors go first: at the highest precision, XLA's CPU has no kernel for matrix times vector.
+    arguments = _interleaved(sorted(terms, key=lambda term: term.value.ndim > 1), labels)
     return Term(jnp.einsum(*arguments, precision=precision, preferred_element_type=dtype), labels)
 
 
