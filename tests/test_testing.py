@@ -42,6 +42,16 @@ def test_a_function_becomes_absltest_cases_that_fail_with_the_report():
     assert "refuted" in message.lower()
 
 
+def test_static_arguments_stay_static_and_keyword_arrays_are_differentiated():
+    def shifted(x, mode, *, shift):
+        return x + square(shift) if mode == 0.5 else x
+
+    kwargs = {"shift": {"shape": "3"}}
+    (case,) = testing.cases(shifted, args=["3", {"value": 0.5}], kwargs=kwargs, dtypes="f64")
+    with pytest.raises(AssertionError, match=r"float64.*\n.*argument 2"):
+        case.check()
+
+
 def test_settings_replace_those_of_a_config(config):
     cases = testing.cases(config, dtypes="bf16")
     assert [str(case) for case in cases] == [f"exp(real[{n}]) bfloat16" for n in (1, 2, 3)]

@@ -1,10 +1,12 @@
 """Digests of everything that a verdict depends on, so that a stale one is never reused."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -74,28 +76,36 @@ class Sources:
     """
 
     def __init__(self, files: Iterable[Path], ignored: Path) -> None:
-        self.digests = {str(file): path_digest(file) for file in files}
+        self._digests = {str(file): path_digest(file) for file in files}
         self._sites = [Path(p) for p in (*site.getsitepackages(), site.getusersitepackages())]
         standard = Path(sysconfig.get_path("stdlib"))
         self._ignored = [PACKAGE, standard, ignored, *map(Path, ("/proc", "/sys", "/dev"))]
+        self._linked = _linked_libraries()
         sys.addaudithook(self._hear)
+
+    def digests(self) -> dict[str, str]:
+        for library in _linked_libraries() - self._linked:
+            self._linked.add(library)
+            self._note(library)
+        return dict(self._digests)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "ctypes.dlopen" or (event == "open" and not arguments[2] & os.O_WRONLY):
-            name = arguments[0]
+            self._note(arguments[0])
         elif event == "import":
-            name = arguments[1]
-        else:
-            return
+            self._note(arguments[1])
+
+    def _note(self, name: Any) -> None:
         source = self._source(name) if isinstance(name, str | bytes | os.PathLike) else None
-        if source and str(source) not in self.digests:
-            self.digests[str(source)] = ""  # hashing opens the file, and is heard too
-            self.digests[str(source)] = path_digest(source)
+        if source and str(source) not in self._digests:
+            self._digests[str(source)] = ""  # hashing opens the file, and is heard too
+            self._digests[str(source)] = path_digest(source)
 
     def _source(self, name: str | bytes | os.PathLike) -> Path | None:
         path = Path(os.path.abspath(os.fsdecode(name)))
-        if path.parent.name == "__pycache__":
-            path = path.parent.with_name(path.name.partition(".")[0] + ".py")
+        if path.suffix == ".pyc":
+            with contextlib.suppress(ValueError):  # bytecode may be shipped without its source
+                path = Path(importlib.util.source_from_cache(str(path)))
         if path.is_dir():
             return None
         for folder in self._sites:
@@ -104,3 +114,10 @@ class Sources:
                 known = package in (*LIBRARIES, PACKAGE.name) or package.endswith("-info")
                 return None if known else folder / package
         return None if any(map(path.is_relative_to, self._ignored)) else path
+
+
+def _linked_libraries() -> set[str]:
+    """On Linux, the shared libraries in this process, with those that native code has loaded."""
+    maps = Path("/proc/self/maps")
+    text = os.fsdecode(maps.read_bytes()) if maps.exists() else ""
+    return set(re.findall(r" (/.*\.so[.\d]*)$", text, re.MULTILINE))

@@ -62,7 +62,7 @@ def perform(job: Job, code: str) -> tuple[Outcome, dict[str, str]]:
         reason = f"raised {type(error).__name__}: {error}".strip().splitlines()[0]
         exhausted = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in reason
         outcome = mishap("memory" if exhausted else "raised", reason, traceback.format_exc(-8))
-    return outcome, dict(_sources.digests) if _sources else {}
+    return outcome, _sources.digests() if _sources else {}
 
 
 def _send_output_to(log: Path) -> None:

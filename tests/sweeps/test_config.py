@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refgrad import cli
+from refgrad.core import REALS, case, op, rule
 from refgrad.core.cases import size_of
 from refgrad.sweeps import sizes
 from refgrad.sweeps.arguments import _substituted
@@ -16,6 +17,7 @@ from refgrad.sweeps.config import Sweep, read_config, shipped_configs
 from refgrad.sweeps.expansion import expand
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.settings import Settings
+from refgrad.sweeps.targets import Target
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 
@@ -165,6 +167,13 @@ def test_an_ops_own_cases_take_sizes_and_options():
     assert {job.case().kwargs["axis"] for job in jobs} == {0, None}
     with pytest.raises(UsageError, match="Give args to try size 0"):
         swept(target="softmax", dims={"*": "0..2"})
+
+
+def test_two_cases_that_read_alike_are_both_run():
+    twice = op(cases=[case(REALS("n"), f=lambda x: x), case(REALS("n"), f=lambda x: -x)])
+    function = rule(twice(lambda x, *, f: f(x)))(lambda g, f: f(g))
+    jobs = expand([Sweep(Settings(dtypes=["float32"]))], Target("twice", "", given=function))
+    assert [job.number for job in jobs] == [0, 1]
 
 
 def test_args_take_their_domains_from_the_ops_first_case():

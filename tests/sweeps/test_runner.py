@@ -1,7 +1,9 @@
 import json
 import os
 import shutil
+import sys
 
+import ml_dtypes
 import pytest
 
 from refgrad.sweeps import cache, fingerprints
@@ -100,6 +102,16 @@ def test_editing_any_file_that_the_kernel_used_reruns_it(sweep, project):
         (project / name).write_text((project / name).read_text().replace("0", "10"))
         run = sweep(calling(project))
         assert (run.reused, run.records[0].reason) == (0, str(10 * edits)), name
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's libraries")
+def test_rebuilding_a_library_that_native_code_loads_reruns_the_kernel(sweep, project):
+    library = shutil.copy(ml_dtypes._ml_dtypes_ext.__file__, project / "libkernel.so")
+    load = f"ctypes.CDLL(None).dlopen({bytes(library)}, os.RTLD_LAZY)"
+    (project / "kernel.py").write_text(f"import ctypes, os\nkernel = lambda: {load}")
+    assert [sweep(calling(project)).reused for _ in range(2)] == [0, 1]
+    library.write_bytes(library.read_bytes() + b"rebuilt")
+    assert sweep(calling(project)).reused == 0
 
 
 def test_a_copy_of_the_project_does_not_inherit_its_verdicts(sweep, project, tmp_path):

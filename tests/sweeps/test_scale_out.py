@@ -39,9 +39,7 @@ cases = 0
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with (
-        pytest.MonkeyPatch.context() as patch,
-    ):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REFGRAD_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
         with distributed.LocalCluster(
             n_workers=2,
