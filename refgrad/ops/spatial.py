@@ -20,13 +20,14 @@ from refgrad.core import (
     accumulator,
     between,
     case,
+    dims,
     inexact,
     op,
 )
 from refgrad.ops.support.convolution import conv_windows, convolve, natural_conv
 from refgrad.ops.support.grid_sampling import check_grid, corners
 from refgrad.ops.support.pooling import adaptive_bands, divisor, pool_windows
-from refgrad.ops.support.resampling import by_matrices, method_name, resample, resize_bands
+from refgrad.ops.support.resampling import by_matrices, method_name, resample, resize_bands, take
 from refgrad.ops.support.sliding_windows import Ints, Padding
 
 
@@ -261,7 +262,7 @@ def _adaptive_avg_pool_by_matrices(x: Array, output_shape: Sequence[int]) -> Arr
         case(REALS("b h w c"), (7, 7)).at(b=1, h=9, w=8, c=2).bench(b=16, h=56, w=56, c=64),
         case(REALS("n c"), (2,)),
         case(REALS("b 2 h w c"), (2, 1, 4)),
-        case(REALS("1 n+100 1"), (2,)),
+        case(REALS("1 n+50 1"), (2,)),
         case(REALS("0 n c"), (2,)),
     ],
     dtypes=INEXACT,
@@ -278,19 +279,19 @@ def adaptive_avg_pool(x: Array, output_shape: Sequence[int]) -> Array:
 
 @op(
     cases=[
-        case(REALS("h w c"), (5, 2, 3), "linear").at(w=4),
-        case(REALS("m n"), (7, 3), "nearest"),
-        case(REALS("m n+5"), (5, 3), "cubic"),
-        case(REALS("m n+5"), (5, 3), "cubic-pytorch", False),
-        case(REALS("m n+5"), (5, 3), "lanczos3", False),
-        case(REALS("n+60"), (2,), ResizeMethod.LANCZOS5),
-        case(REALS("m n+5"), (5, 3), "area"),
-        case(REALS("2 3"), (2, 3), "linear"),
+        case(REALS("b h w c"), dims("b 2*h 2*w c"), "bilinear")
+        .at(w=4, c=2)
+        .bench("core: bilinear x2", b=8, h=64, w=64, c=32),
+        case(REALS("m n"), dims("k h"), "nearest").at(m=2, n=7),
+        case(REALS("b h w c"), dims("b m n c"), "cubic")
+        .at(b=1, h=8, c=1)
+        .bench("cubic", b=4, h=256, w=256, c=3, m=224, n=224),
+        case(REALS("m n"), dims("k h"), "cubic-pytorch", False),
+        case(REALS("m n"), dims("k h"), "lanczos3", False),
+        case(REALS("n+20"), (2,), ResizeMethod.LANCZOS5),
+        case(REALS("m n"), dims("k h"), "area"),
+        case(REALS("m n"), dims("m n"), "linear"),
         case(REALS("m n"), (0, 2), "linear"),
-        case(REALS("8 h w 32"), (8, 128, 128, 32), "bilinear")
-        .at(h=2, w=2)
-        .only("float32")
-        .bench("core: bilinear x2", h=64, w=64),
     ],
     dtypes=INEXACT,
     twin=jax.image.resize,
@@ -306,16 +307,14 @@ def resize(
     """The image resampled to `shape`, with the methods of `jax.image.resize`.
 
     Pixels are centred at half-integers, and near an edge the weights of those that exist are scaled
-    to sum to 1. `antialias` widens the filter when shrinking. An infinity or a NaN reaches only the
-    pixels that draw on it, unless the weights are applied as a dense matrix: on accelerators, and
-    for filters more than 48 pixels wide.
+    to sum to 1. `antialias` widens the filter when shrinking. The weights are computed in float64.
     """
     image = jnp.asarray(image)
     bands = resize_bands(image.shape, tuple(shape), method, antialias)
     if method_name(method) != "NEAREST":
         return resample(inexact(image), bands, precision)
     for axis, band in bands.items():
-        image = jnp.take(image, band.sources[:, 0], axis, mode="clip")
+        image = take(image, band.sources[:, 0], axis)
     return image
 
 

@@ -92,18 +92,16 @@ class Attention:
         return lax.platform_dependent(self, *more, cpu=on_cpu, default=elsewhere)
 
     def product(self, subscripts: str, a: Array, b: Array) -> Array:
-        """An einsum whose operands keep their order and have their batch axes moved first.
-
-        That is what keeps XLA from transposing a whole tile of scores.
-        """
+        """An einsum of tiles, as a product of two stacks of matrices, a pair for each head."""
         left, right, wanted = subscripts.replace("->", ",").split(",")
-        a, left = _heads_first(a.astype(self.query.dtype), left)
-        b, right = _heads_first(b.astype(self.query.dtype), right)
-        summed = [axis for axis in left if axis not in wanted]
-        dimensions = ([left.index(x) for x in summed], [right.index(x) for x in summed]), ((0, 1), (0, 1))
+        summed = next(axis for axis in "tsh" if axis not in wanted)
+        sizes = dict(zip(left + right, a.shape + b.shape))
+        a, a_axes = _matrices(a.astype(self.query.dtype), left)
+        b, b_axes = _matrices(b.astype(self.query.dtype), right)
+        dimensions = ([1 + a_axes.index(summed)], [1 + b_axes.index(summed)]), ([0], [0])
         result = lax.dot_general(a, b, dimensions, preferred_element_type=self.scale.dtype)
-        axes = [axis for axis in left + right[2:] if axis not in summed]
-        return result.transpose([axes.index(axis) for axis in wanted])
+        axes = "bk" + (a_axes + b_axes).replace(summed, "").replace("t", "gt")
+        return jnp.einsum(f"{axes}->{wanted}", result.reshape([sizes[axis] for axis in axes]))
 
     def scores(self, tile: Tile) -> Array:
         """The tile's scores, with -inf for those that are masked."""
@@ -163,9 +161,14 @@ def check_implementation(implementation: str | None) -> None:
         raise ValueError(f"implementation must be None or 'xla', not {implementation!r}")
 
 
-def _heads_first(x: Array, axes: str) -> tuple[Array, str]:
+def _matrices(x: Array, axes: str) -> tuple[Array, str]:
+    """A matrix for each key head, and its two axes. The queries of a group share the axis `t`.
+
+    The barrier keeps XLA from choosing layouts that transpose every tile.
+    """
     order = "".join(axis for axis in "bkgtsh" if axis in axes)
-    return x.transpose([axes.index(axis) for axis in order]), order
+    x = lax.collapse(lax.collapse(jnp.einsum(f"{axes}->{order}", x), 2, -1), 0, 2)
+    return lax.optimization_barrier(x), order[-2:]
 
 
 def _check_operands(q: Array, k: Array, v: Array) -> None:

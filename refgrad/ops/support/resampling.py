@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,7 +16,9 @@ from jax.image import ResizeMethod
 from refgrad.core import accumulator
 from refgrad.ops.support.platforms import by_platform
 
-WIDEST_GATHERED = 48
+WIDEST_UNROLLED = 40
+SHORTEST_VECTOR = 8
+SPARSEST_MATRIX = 128
 MOST_FUSED_GATHERS = 16
 LARGEST_MATRIX = 2**20
 
@@ -62,6 +66,11 @@ class Band:
     def rows(self) -> np.ndarray:
         return np.arange(len(self.sources))[:, None]
 
+    @property
+    def suits_matrix(self) -> bool:
+        """Whether the dense matrix is small, and does more than copy entries, which is exact."""
+        return prod(self.shape) <= LARGEST_MATRIX and not np.isin(self.weights, (0, 1)).all()
+
     def transposed(self) -> Band:
         return Band.of(self.sources, self.rows, self.weights, self.shape[::-1])
 
@@ -82,19 +91,20 @@ def resample(x: Array, bands: Mapping[int, Band], precision: lax.PrecisionLike) 
 
 def by_matrices(x: Array, bands: Mapping[int, Band], precision: lax.PrecisionLike) -> Array:
     for axis, band in bands.items():
-        sparse = np.prod(band.shape) > LARGEST_MATRIX or _only_copies(band)
-        x = _gathered(x, band, axis) if sparse else _multiplied(x, band, axis, precision)
+        x = _multiplied(x, band, axis, precision) if band.suits_matrix else _gathered(x, band, axis)
     return x
 
 
 def _by_gathers(x: Array, bands: Mapping[int, Band], precision: lax.PrecisionLike) -> Array:
+    """Narrow bands fuse into one pass, whose work is the product of their widths.
+
+    Later axes cost more to gather along, so they are taken while the array is at its smallest.
+    """
+    shrinking = [axis for axis in sorted(bands) if bands[axis].shape[0] < bands[axis].size]
     fused = 1
-    for axis, band in bands.items():
-        if (
-            band.width > WIDEST_GATHERED
-            and np.prod(band.shape) <= LARGEST_MATRIX
-            and not _only_copies(band)
-        ):
+    for axis in shrinking + sorted(bands.keys() - shrinking, reverse=True):
+        band = bands[axis]
+        if axis == x.ndim - 1 and band.suits_matrix and band.size <= SPARSEST_MATRIX * band.width:
             x, fused = _multiplied(x, band, axis, precision), 1
             continue
         if fused > 1 and fused * band.width > MOST_FUSED_GATHERS:
@@ -103,31 +113,35 @@ def _by_gathers(x: Array, bands: Mapping[int, Band], precision: lax.PrecisionLik
     return x
 
 
-def _only_copies(band: Band) -> bool:
-    return bool(np.isin(band.weights, (0, 1)).all())
-
-
 def _gathered(x: Array, band: Band, axis: int) -> Array:
-    def term(sources: Array, weights: Array) -> Array:
-        weights = jnp.expand_dims(weights, tuple(range(1, x.ndim - axis)))
-        product = jnp.take(x, sources, axis, mode="clip") * weights
-        return jnp.where(weights == 0, 0, product)
+    def terms(sources: np.ndarray, weights: np.ndarray) -> Array:
+        weights = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
+        products = take(x, sources, axis) * weights.astype(accumulator(x.dtype))
+        return products if weights.all() else jnp.where(weights == 0, 0, products)
 
-    weights = band.weights.T.astype(accumulator(x.dtype))
-    y, _ = lax.scan(
-        lambda y, column: (y + term(*column), None),
-        jnp.zeros_like(x, weights.dtype, (*x.shape[:axis], band.shape[0], *x.shape[axis + 1 :])),
-        (band.sources.T, weights),
-        unroll=band.width <= WIDEST_GATHERED,
-    )
-    return y.astype(x.dtype)
+    if band.width > WIDEST_UNROLLED:
+        return terms(band.sources, band.weights).sum(axis + 1).astype(x.dtype)
+    first, *rest = map(terms, band.sources.T, band.weights.T)
+    return sum(rest, first).astype(x.dtype)
+
+
+def take(x: Array, indices: np.ndarray, axis: int) -> Array:
+    """`jnp.take`, which XLA would compute with `axis` first and then transpose.
+
+    Indices that are repeated over the leading axes avoid that, and pay where each fetches a vector.
+    """
+    if prod(x.shape[axis + 1 :]) < SHORTEST_VECTOR:
+        return jnp.take(x, indices, axis, mode="clip")
+    gather = partial(jnp.take, axis=0, mode="clip")
+    for _ in range(axis):
+        gather = jax.vmap(gather)
+    return gather(x, jnp.broadcast_to(indices, x.shape[:axis] + indices.shape))
 
 
 def _multiplied(x: Array, band: Band, axis: int, precision: lax.PrecisionLike) -> Array:
-    matrix = np.zeros(band.shape)
-    np.add.at(matrix, (band.rows, band.sources), band.weights)
-    y = jnp.tensordot(x, matrix.astype(x.dtype), (axis, 1), precision=precision)
-    return jnp.moveaxis(y, -1, axis)
+    weights = band.weights.astype(x.dtype)
+    matrix = jnp.zeros(band.shape, x.dtype).at[band.rows, band.sources].add(weights)
+    return jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 1), precision=precision), -1, axis)
 
 
 def resize_bands(

@@ -84,6 +84,7 @@ class Windows:
         per_tap: Any = None,
         *,
         fill: float = 0,
+        reverse: bool = False,
         most_unrolled: int = MOST_UNROLLED,
     ) -> tuple[Any, Any]:
         """`lax.scan` of `step(carry, that tap of every window of x, that entry of per_tap)`."""
@@ -94,7 +95,7 @@ class Windows:
             return step(carry, slice_space(x, offset, self.counts, self.strides), data)
 
         unroll = self.taps <= most_unrolled
-        return lax.scan(visit, initial, (self.offsets, per_tap), unroll=unroll)
+        return lax.scan(visit, initial, (self.offsets, per_tap), reverse=reverse, unroll=unroll)
 
     def filled(self, x: Array, value: float, dtype: Any = None) -> Array:
         """`value` for each window of `x` and each channel."""

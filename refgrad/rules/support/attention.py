@@ -14,7 +14,7 @@ DOMINANT = 0.75  # a probability that at most one key of a row can have
 def pull_back(
     attention: Attention, tiling: Tiling, attended: Attended, g: Array, g_logsumexp: Array | None
 ) -> list[Any]:
-    """The cotangents of the scaled query, the scores' key, the value and the bias."""
+    """The cotangents of the scaled query, the key, the value and the bias."""
     product = attention.product
 
     def parts(tile: Tile) -> list[Array]:
@@ -29,17 +29,18 @@ def pull_back(
             ds += p * tile.cut(g_logsumexp, ROWS)[..., None]
         return [
             product("bkgts,bskh->btkgh", ds, k),
-            product("btkgh,bkgts->bskh", q * attention.scale, ds),
-            product("btkgh,bkgts->bskh", d_output, p),
+            product("btkgh,bkgts->bkhs", q * attention.scale, ds),
+            product("btkgh,bkgts->bkhs", d_output, p),
             ds,
         ]
 
-    axes = (QUERIES, KEYS, KEYS, SCORES)
+    axes = (QUERIES, "bkhs", "bkhs", SCORES)
     zeros: list[Any] = [attention.zeros(names) for names in axes[:3]]
     zeros.append(
         None if attention.bias is None else jnp.zeros_like(attention.bias, attention.scale.dtype)
     )
-    return tiling.add_up(parts, zeros, axes, attention.sizes, attention.reach)
+    dq, dk, dv, d_bias = tiling.add_up(parts, zeros, axes, attention.sizes, attention.reach)
+    return [dq, jnp.moveaxis(dk, 3, 1), jnp.moveaxis(dv, 3, 1), d_bias]
 
 
 def _summing_to_zero(ds: Array, dominant: Array) -> Array:

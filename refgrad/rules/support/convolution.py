@@ -152,4 +152,6 @@ def _sum_of_products(a: Array, b: Array) -> Array:
     whole = rows - rows % band
     first, *rest = (a[:, i : i + band] * b[:, i : i + band] for i in range(0, whole, band))
     axes = range(a.ndim - 3)
-    return jnp.sum(lax.optimization_barrier(sum(rest, first)), axes) + jnp.sum(a[:, whole:] * b[:, whole:], axes)
+    return jnp.sum(lax.optimization_barrier(sum(rest, first)), axes) + jnp.sum(
+        a[:, whole:] * b[:, whole:], axes
+    )

@@ -43,13 +43,13 @@ def maxima_and_winners(x: Array, windows: Windows) -> tuple[Array, Array]:
     x = lax.optimization_barrier(x)  # recomputed in another fusion, x may round differently
     y = pooled(x, windows, -np.inf, lax.max)
     taps = _tap_numbers(windows)
+    bar = jnp.where(jnp.isnan(y), np.inf, y)  # only a NaN, or an infinity, is not below it
 
-    def earliest(winner: Array, value: Array, tap: Array) -> tuple[Array, None]:
-        wins = (value == y) | jnp.isnan(value)
-        return jnp.minimum(winner, jnp.where(wins, tap, taps[-1])), None
+    def earliest(winners: Array, value: Array, tap: Array) -> tuple[Array, None]:
+        return jnp.where(value < bar, winners, tap), None
 
-    initial = windows.filled(x, taps[-1], taps.dtype)
-    winners, _ = windows.scan(earliest, initial, x, taps, fill=-np.inf)
+    initial = windows.filled(x, 0, taps.dtype)
+    winners, _ = windows.scan(earliest, initial, x, taps, fill=-np.inf, reverse=True)
     if any(low > 0 for low, _ in windows.padding):  # the padding must not win a tie at -inf
         firsts = np.ix_(*(real.argmax(1) for real in real_taps(windows)))
         first_real = taps.reshape(windows.shape)[firsts][..., None]
