@@ -61,8 +61,16 @@ def perform(job: Job, code: str) -> tuple[Outcome, dict[str, str]]:
     except BaseException as error:
         reason = f"raised {type(error).__name__}: {error}".strip().splitlines()[0]
         exhausted = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in reason
-        outcome = mishap("memory" if exhausted else "raised", reason, traceback.format_exc(-8))
+        outcome = mishap("memory" if exhausted else "raised", reason, _origin(error))
     return outcome, _sources.digests() if _sources else {}
+
+
+def _origin(error: BaseException) -> str:
+    """The last frames of the error's first cause, without the layers that passed it on."""
+    first = traceback.TracebackException.from_exception(error, limit=-6)
+    while first.__cause__ and first.__cause__.stack:
+        first = first.__cause__
+    return "".join(first.format(chain=False))
 
 
 def _send_output_to(log: Path) -> None:

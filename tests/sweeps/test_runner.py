@@ -142,7 +142,7 @@ def test_other_compiler_flags_rerun_everything(sweep, monkeypatch):
     [
         ("rules.normalization", True),
         ("ops.normalization", True),
-        ("rules.support.softmax", True),
+        ("rules.support.exponentials", True),
         ("core.engine", True),
         ("certifier.__init__", True),
         ("rules.fft", False),
