@@ -12,10 +12,9 @@ from refgrad.ops.support.matrices import (
     in_float32,
     matrices,
     read_hermitian,
-    rows,
     solved,
     square_matrices,
-    triangles,
+    unpacked,
 )
 from refgrad.ops.support.matrix_exponential import exponential, matrix_product
 from refgrad.ops.support.random_matrices import (
@@ -42,7 +41,7 @@ def _twin(find: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
         case(CONDITIONED("n n")).bench(n=512),
         case(PIVOTED("b m n n")).bench("batch", b=16, m=64, n=8),
         case(CONDITIONED("1 1")),
-        case(CONDITIONED("35 35")),
+        case(CONDITIONED("161 161")).only("float32"),
         case(REALS("0 n n")),
     ],
     dtypes=INEXACT,
@@ -64,6 +63,7 @@ def inv(a: ArrayLike) -> Array:
         case(PIVOTED("b 1 n n"), REALS("1 m n k")),
         case(CONDITIONED("b m n n"), REALS("n k")),
         case(CONDITIONED("n n"), REALS("n 0")),
+        case(CONDITIONED("161 161"), REALS("161")).only("float32"),
     ],
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.solve),
@@ -114,7 +114,7 @@ def solve_triangular(
         case(DEFINITE("b n n"), upper=True).bench("batch", b=256, n=16),
         case(DEFINITE("n n"), symmetrize_input=False),
         case(DEFINITE("b 1 1"), upper=True, symmetrize_input=False),
-        case(DEFINITE("35 35")),
+        case(DEFINITE("161 161")).only("float32"),
         case(REALS("0 0")),
     ],
     dtypes=INEXACT,
@@ -140,6 +140,7 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
         case(CONDITIONED("1 1")),
         case(values([[1.0, 2.0], [2.0, 4.0]])),
         case(REALS("b 0 0")),
+        case(CONDITIONED("161 161")).only("float32"),
     ],
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.det),
@@ -160,6 +161,7 @@ def det(a: ArrayLike) -> Array:
         case(CONDITIONED("b m 2 2")),
         case(CONDITIONED("1 1")),
         case(REALS("0 n n")),
+        case(CONDITIONED("161 161")).only("float32"),
     ],
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.slogdet),
@@ -204,7 +206,7 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
         case(PIVOTED("n+m n")),
         case(PIVOTED("n n+m"), permute_l=True),
         case(PIVOTED("1 n")),
-        case(PIVOTED("35 35"), permute_l=True),
+        case(PIVOTED("161 170"), permute_l=True).only("float32"),
     ],
     dtypes=INEXACT,
     twin=_twin(lambda: jax.scipy.linalg.lu),
@@ -218,11 +220,7 @@ def lu(
     be nonzero. As in JAX, the last two options exist for SciPy's sake and have no effect.
     """
     factors, _, order = lax.linalg.lu(matrices(a))
-    lower, upper = triangles(factors)
-    if permute_l:
-        return rows(lower, jnp.argsort(order)), upper
-    real = jnp.finfo(factors.dtype).dtype
-    return jax.nn.one_hot(order, order.shape[-1], dtype=real, axis=-2), lower, upper
+    return unpacked(factors, order, permute_l)
 
 
 @op(
@@ -235,7 +233,7 @@ def lu(
         case(REALS("0 n n")),
     ],
     dtypes=INEXACT,
-    twin=_twin(lambda: eigh),
+    twin=_twin(lambda: eigh),  # type: ignore[has-type]
 )
 def eigh(
     a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True, *, canonical: bool = False
@@ -290,7 +288,7 @@ def eigvalsh(a: ArrayLike, UPLO: str | None = "L", *, symmetrize_input: bool = T
         case(REALS("0 m n"), full_matrices=False),
     ],
     dtypes=INEXACT,
-    twin=_twin(lambda: svd),
+    twin=_twin(lambda: svd),  # type: ignore[has-type]
 )
 def svd(
     a: ArrayLike,

@@ -11,7 +11,6 @@ from refgrad.ops.support.matrices import (
     adjoint,
     diagonal_of,
     hermitian_part,
-    lower_half,
     matrices,
     product,
     rows,
@@ -19,9 +18,23 @@ from refgrad.ops.support.matrices import (
     square_matrices,
     substituted,
     triangles,
+    undone,
+    unpacked,
 )
 from refgrad.ops.support.matrix_exponential import Element, exponential
 from refgrad.ops.support.spectra import Factors, pseudo_inverse, singular_factors
+from refgrad.rules.support.determinants import (
+    cofactors,
+    det_and_cofactors,
+    sign_and_log,
+    times_power_of_two,
+)
+from refgrad.rules.support.elimination import (
+    cholesky_cotangent,
+    inverse_and_pivots,
+    is_large,
+    lu_factors,
+)
 from refgrad.rules.support.factorizations import (
     complement_cotangent,
     lu_cotangent,
@@ -31,19 +44,12 @@ from refgrad.rules.support.factorizations import (
 )
 from refgrad.rules.support.pseudo_inverse import Spectrum, as_function_of, pinv_derivative
 from refgrad.rules.support.spectra import eigh_cotangent, svd_cotangent
-from refgrad.rules.support.triangular import (
-    cofactors,
-    inverse_transpose,
-    over,
-    times_power_of_two,
-    under,
-)
 
 Pair = tuple[Array, Array]
 
 
 def _inv_forward(a: Array) -> tuple[Array, None]:
-    return inverse_transpose(square_matrices(a).mT), None
+    return inverse_and_pivots(square_matrices(a).mT)[0], None
 
 
 @rule(ops.inv, forward=_inv_forward)
@@ -51,13 +57,17 @@ def inv(g: Array, result: Array) -> Array:
     return -product(result.mT, g, result.mT)
 
 
-@rule(ops.solve, forward=solved)
+def _solve_forward(a: Array, b: Array) -> tuple[Array, Pair]:
+    return solved(a, b, lu_factors)
+
+
+@rule(ops.solve, forward=_solve_forward)
 def solve(g: Array, a: Shaped, b: Shaped, result: Array, saved: Pair) -> Pair:
     factors, order = saved
     g, x = (g[..., None], result[..., None]) if b.ndim == 1 else (g, result)
     g = substituted(factors, g, lower=False, transpose_a=True)
     g = substituted(factors, g, lower=True, transpose_a=True, unit_diagonal=True)
-    g = rows(g, jnp.argsort(order))
+    g = rows(g, undone(order))
     return outer_sum(-g, x, a.shape), g[..., 0] if b.ndim == 1 else g
 
 
@@ -77,15 +87,12 @@ def solve_triangular(
 
 @rule(ops.cholesky)
 def cholesky(g: Array, result: Array, upper: bool, symmetrize_input: bool) -> Array:
-    """`L^-H lower_half(L^H g) L^-1`, at the conjugate of `L`."""
     lower, g = (result.mT, adjoint(g)) if upper else (jnp.conj(result), g)
-    middle = lower_half(product(adjoint(lower), jnp.tril(g)))
-    g = under(adjoint(lower), over(middle, lower, lower=True))
-    return read_hermitian_cotangent(g, "L", symmetrize_input)
+    return read_hermitian_cotangent(cholesky_cotangent(lower, g), "L", symmetrize_input)
 
 
 def _det_forward(a: Array) -> tuple[Array, Pair]:
-    return ops.det(a), cofactors(a)
+    return det_and_cofactors(a) if is_large(square_matrices(a)) else (ops.det(a), cofactors(a))
 
 
 @rule(ops.det, forward=_det_forward)
@@ -94,9 +101,12 @@ def det(g: Array, saved: Pair) -> Array:
     return times_power_of_two(g[..., None, None] * scaled, exponent)
 
 
-def _slogdet_forward(a: Array, method: str | None) -> tuple[Pair, Pair]:
-    result = ops.slogdet(a, method=method)
-    return result, (result[0], inverse_transpose(a))
+def _slogdet_forward(a: Array, method: str | None) -> tuple[Any, Pair]:
+    transposed_inverse, pivots = inverse_and_pivots(square_matrices(a))
+    result: Any = ops.slogdet(a, method=method)
+    if method != "qr":  # the pivots are at hand, so the compiler drops the second factorisation
+        result = result._make(sign_and_log(pivots))
+    return result, (result.sign, transposed_inverse)
 
 
 @rule(ops.slogdet, forward=_slogdet_forward)
@@ -125,15 +135,15 @@ def qr(g: Any, saved: Pair, mode: str) -> Array:
 
 
 def _lu_forward(a: Array, permute_l: bool) -> tuple[tuple[Array, ...], Pair]:
-    factors, _, order = lax.linalg.lu(matrices(a))
-    return ops.lu(a, permute_l), (factors, order)
+    factors, _, order = lu_factors(matrices(a))
+    return unpacked(factors, order, permute_l), (factors, order)
 
 
 @rule(ops.lu, forward=_lu_forward)
 def lu(g: tuple[Array, ...], saved: Pair, permute_l: bool) -> Array:
     (factors, order), (*_, g_lower, g_upper) = saved, g
     g_lower = rows(g_lower, order) if permute_l else g_lower
-    return rows(lu_cotangent(*triangles(factors), g_lower, g_upper), jnp.argsort(order))
+    return rows(lu_cotangent(*triangles(factors), g_lower, g_upper), undone(order))
 
 
 @rule(ops.eigh)
@@ -149,7 +159,7 @@ def _eigvalsh_forward(a: Array, UPLO: str | None, symmetrize_input: bool) -> Pai
 
 @rule(ops.eigvalsh, forward=_eigvalsh_forward)
 def eigvalsh(g: Array, saved: Array, UPLO: str | None, symmetrize_input: bool) -> Array:
-    g_a = product(jnp.conj(saved) * g[..., None, :], saved.mT)
+    g_a = hermitian_part(product(jnp.conj(saved) * g[..., None, :], saved.mT))
     return read_hermitian_cotangent(g_a, UPLO, symmetrize_input)
 
 
@@ -176,7 +186,7 @@ def svd(g: Any, saved: Factors, compute_uv: bool, hermitian: bool, canonical: bo
         return svd_cotangent(jnp.conj(u), s, vh.mT, g_u, g_s, adjoint(g_vh), canonical)
     signs = jnp.sign(diagonal_of(product(vh, u)).real)
     g_u = g_u + adjoint(g_vh) * signs[..., None, :]
-    return hermitian_part(eigh_cotangent(s * signs, jnp.conj(u), g_s * signs, g_u, canonical))
+    return eigh_cotangent(s * signs, jnp.conj(u), g_s * signs, g_u, canonical)
 
 
 def _svdvals_forward(x: Array) -> tuple[Array, Factors]:

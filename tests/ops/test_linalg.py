@@ -10,6 +10,7 @@ import pytest
 import scipy.linalg
 
 import refgrad
+from refgrad.rules.support import elimination
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -98,10 +99,31 @@ def test_det_keeps_cofactors_that_are_in_range_when_it_is_not():
     np.testing.assert_allclose(got, [g * cofactors(huge) for g in (0, 1e-30, 0)], rtol=1e-4)
 
 
-def test_det_of_a_large_matrix_does_not_underflow_on_the_way():
-    a = with_spectrum(np.geomspace(0.1, 10, 300), (300, 300))
-    expected = np.linalg.det(wide(a)) * np.linalg.inv(wide(a)).T
-    assert_close(cotangent(refgrad.det, a, 1.0), expected, 1e-3)
+def test_det_of_a_large_singular_matrix_does_not_underflow_on_the_way():
+    a = with_spectrum(np.geomspace(0.1, 10, 170), (170, 170))
+    expected = np.linalg.det(wide(a)) * np.linalg.inv(wide(a)).T * (np.arange(170) == 3)
+    y, pull_back = jax.vjp(refgrad.det, a * (np.arange(170) != 3))
+    assert y == 0
+    assert_close(pull_back(jnp.ones(()))[0], expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["lu_factors", "inverse_and_pivots", "cholesky_cotangent"])
+def test_blocks_give_what_whole_matrices_do(name):
+    a = normal(2, 7, 7, dtype=np.complex64)
+    args = [np.tril(a, -1) + 3 * np.eye(7, dtype=a.dtype), a] if "cholesky" in name else [a]
+
+    def run(block):
+        result = getattr(elimination, name)(*args, block=block)
+        return (result[0], result[1].prod(-1)) if "pivots" in name else result
+
+    jax.tree.map(assert_close, *jax.jit(lambda: (run(3), run(7)))())
+
+
+def test_the_blocked_inverse_is_as_accurate_as_the_condition_allows():
+    x = np.linspace(0, 5, 60)
+    a = np.float32(np.exp(-((x[:, None] - x) ** 2)) + 1e-4 * np.eye(60))
+    got, _ = jax.jit(functools.partial(elimination.inverse_and_pivots, block=30))(a)
+    assert_close(got.T, np.linalg.inv(wide(a)), np.linalg.cond(wide(a)) * np.finfo(np.float32).eps)
 
 
 @pytest.mark.parametrize(
@@ -270,13 +292,6 @@ def test_pinv_has_second_derivatives_at_repeated_singular_values():
         return jax.jit(jax.hessian(lambda a: jnp.sum(invert(a) ** 3)))(jnp.eye(2))
 
     assert_close(hessian(refgrad.pinv), hessian(jnp.linalg.inv))
-
-
-def test_cholesky_is_as_accurate_as_the_condition_of_a_kernel_matrix_allows():
-    x = np.linspace(0, 5, 70)
-    a = np.float32(np.exp(-((x[:, None] - x) ** 2)) + 1e-3 * np.eye(70))
-    got = cotangent(lambda a: 2 * jnp.log(jnp.diag(refgrad.cholesky(a))).sum(), a, 1.0)
-    assert_close(got, np.linalg.inv(wide(a)), np.linalg.cond(wide(a)) * np.finfo(np.float32).eps)
 
 
 def test_expm_against_mpmath():

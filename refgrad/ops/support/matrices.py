@@ -10,6 +10,8 @@ from jax import lax
 
 from refgrad.core import Array, ArrayLike, inexact, widened
 
+LU = tuple[Array, Array, Array]  # the packed triangles, LAPACK's row swaps, and the rows' order
+
 
 def matrices(a: ArrayLike) -> Array:
     """`a` as a batch of float matrices."""
@@ -41,7 +43,7 @@ def diagonal_of(a: Array) -> Array:
 
 def on_diagonal(a: Array) -> Array:
     """The mask of the diagonal of `a`."""
-    return jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=bool), a.shape)
+    return jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=bool), a.shape)
 
 
 def identity_like(a: Array) -> Array:
@@ -74,7 +76,13 @@ def read_hermitian(a: ArrayLike, uplo: str | None, symmetrize: bool) -> Array:
 
 def rows(a: Array, order: Array) -> Array:
     """The rows of each matrix in the given order."""
-    return jnp.vectorize(lambda a, order: a[order], signature="(n,k),(n)->(n,k)")(a, order)
+    return jnp.vectorize(lambda a, order: a[order], signature="(m,k),(n)->(n,k)")(a, order)
+
+
+def undone(order: Array) -> Array:
+    """The inverse permutation. Comparing all pairs is faster than sorting, at a matrix's sizes."""
+    places = jnp.arange(order.shape[-1], dtype=order.dtype)
+    return jnp.where(order[..., None, :] == places[:, None], places, 0).sum(-1)
 
 
 def substituted(triangle: Array, b: Array, **options: bool) -> Array:
@@ -83,16 +91,22 @@ def substituted(triangle: Array, b: Array, **options: bool) -> Array:
     return jnp.vectorize(one, signature="(n,n),(n,k)->(n,k)")(triangle, b)
 
 
-def solved(a: ArrayLike, b: ArrayLike) -> tuple[Array, tuple[Array, Array]]:
+def lu_solved(factors: Array, order: Array, b: Array) -> Array:
+    b = substituted(factors, rows(b, order), lower=True, unit_diagonal=True)
+    return substituted(factors, b, lower=False)
+
+
+def solved(
+    a: ArrayLike, b: ArrayLike, factor: Callable[[Array], LU] = lax.linalg.lu
+) -> tuple[Array, tuple[Array, Array]]:
     """The solution of `a @ x = b`, and the LU factors and row order of `a`."""
     dtype = inexact(jnp.zeros((), jnp.result_type(a, b))).dtype
     a, b = square_matrices(jnp.asarray(a, dtype)), jnp.asarray(b, dtype)
     columns = b[:, None] if b.ndim == 1 else b
     if b.ndim == 0 or columns.shape[-2] != a.shape[-1]:
         raise ValueError(f"b must have shape [n] or [..., n, k] for a of {a.shape}, got {b.shape}")
-    factors, _, order = lax.linalg.lu(a)
-    x = substituted(factors, rows(columns, order), lower=True, unit_diagonal=True)
-    x = substituted(factors, x, lower=False)
+    factors, _, order = factor(a)
+    x = lu_solved(factors, order, columns)
     return x[..., 0] if b.ndim == 1 else x, (factors, order)
 
 
@@ -101,6 +115,14 @@ def triangles(factors: Array) -> tuple[Array, Array]:
     k = min(factors.shape[-2:])
     left, top = factors[..., :k], factors[..., :k, :]
     return jnp.where(on_diagonal(left), 1, jnp.tril(left)), jnp.triu(top)
+
+
+def unpacked(factors: Array, order: Array, permute_l: bool) -> tuple[Array, ...]:
+    """LU factors as SciPy returns them."""
+    lower, upper = triangles(factors)
+    if permute_l:
+        return rows(lower, undone(order)), upper
+    return jax.nn.one_hot(order, order.shape[-1], dtype=factors.real.dtype, axis=-2), lower, upper
 
 
 def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:

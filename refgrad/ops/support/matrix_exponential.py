@@ -58,9 +58,9 @@ def _taylor(powers: list[Element], times: Times) -> Element:
     terms = 20 if jnp.finfo(fourth[0].dtype).bits == 64 else 12
 
     def four_terms(first: int) -> Element:
-        weights = [1 / math.factorial(first + k) for k in range(4)]
-        value, *rest = (sum(w * p for w, p in zip(weights[1:], parts)) for parts in zip(*lower))
-        return (value + weights[0] * identity_like(value), *rest)
+        c0, c1, c2, c3 = (1 / math.factorial(first + k) for k in range(4))
+        value, *rest = (c3 * x3 + c2 * x2 + c1 * x1 for x1, x2, x3 in zip(*lower))
+        return (value + c0 * identity_like(value), *rest)
 
     y = four_terms(terms - 4)
     for first in reversed(range(0, terms - 4, 4)):

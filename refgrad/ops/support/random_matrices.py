@@ -47,7 +47,7 @@ def _nearly_hermitian(rng: np.random.Generator, shape: Shape, alternation: int) 
 
 
 def _dominant(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    diagonal = rng.uniform(1, 2, shape) * rng.choice([-1, 1], shape) * np.eye(*shape[-2:])
+    diagonal = rng.uniform(1, 2, shape) * rng.choice([-1, 1], shape) * np.eye(shape[-2], shape[-1])
     return diagonal + _noise(rng, shape, 0.6)
 
 

@@ -12,20 +12,20 @@ from refgrad.ops.support.matrices import (
     adjoint,
     identity_like,
     lower_half,
+    lu_solved,
     on_diagonal,
     product,
-    rows,
     skew_part,
     substituted,
 )
-from refgrad.rules.support.triangular import over, under
+from refgrad.rules.support.elimination import over
 
 
 def read_hermitian_cotangent(g: Array, uplo: str | None, symmetrize: bool) -> Array:
-    both = g + adjoint(g)
+    """For a Hermitian `g`."""
     if symmetrize:
-        return both / 2
-    return adjoint(lower_half(both)) if uplo == "U" else lower_half(both)
+        return g
+    return adjoint(lower_half(2 * g)) if uplo == "U" else lower_half(2 * g)
 
 
 def outer_sum(left: Array, right: Array, shape: tuple[int, ...]) -> Array:
@@ -77,9 +77,7 @@ def complement_cotangent(q: Array, g_rest: Array, *, householder: bool) -> Array
 def _solved_if_possible(a: Array, b: Array) -> Array:
     """Stays finite at a column that needs no reflection, where Householder's basis jumps."""
     factors, _, order = lax.linalg.lu(a)
-    factors = jnp.where(on_diagonal(factors) & (factors == 0), 1, factors)
-    b = substituted(factors, rows(b, order), lower=True, unit_diagonal=True)
-    return substituted(factors, b, lower=False)
+    return lu_solved(jnp.where(on_diagonal(factors) & (factors == 0), 1, factors), order, b)
 
 
 def lu_cotangent(lower: Array, upper: Array, g_lower: Array, g_upper: Array) -> Array:
@@ -93,7 +91,7 @@ def lu_cotangent(lower: Array, upper: Array, g_lower: Array, g_upper: Array) -> 
         return jnp.concatenate([g_top, g_below], -2)
     strict = jnp.tril(product(lower.mT, g_lower) - product(g_upper, upper.mT), -1)
     strict = over(strict, _without_last_pivot(triangle).mT, lower=True)
-    return under(lower.mT, g_upper + _widened_to(strict, g_upper))
+    return substituted(lower, g_upper + _widened_to(strict, g_upper), lower=True, transpose_a=True)
 
 
 def _without_last_pivot(triangle: Array) -> Array:

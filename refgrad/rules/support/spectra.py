@@ -31,10 +31,9 @@ ROUNDING = 128  # ulps; LAPACK separates the copies of a repeated value by fewer
 
 
 def eigh_cotangent(w: Array, v: Array, g_w: Array, g_v: Array, canonical: bool) -> Array:
-    """Its Hermitian part is the cotangent of the Hermitian matrix."""
     if canonical and jnp.iscomplexobj(v):
         g_v = g_v - _phase_cotangent(v, jnp.conj(v) * g_v)
-    return product(v, _mixing(product(adjoint(v), g_v), w, g_w), adjoint(v))
+    return hermitian_part(product(v, _mixing(product(adjoint(v), g_v), w, g_w), adjoint(v)))
 
 
 def svd_cotangent(
