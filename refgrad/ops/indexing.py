@@ -294,9 +294,9 @@ def scatter_set(
     )
     # A sum does not depend on the order of the writes, and adding -0 changes no value.
     return lax.scatter_add(
-        jnp.where(written, -jnp.zeros_like(operand), operand),
+        jnp.where(written, jnp.full_like(operand, -0.0), operand),
         indices,
-        jnp.where(wins, updates, -jnp.zeros_like(updates)),
+        jnp.where(wins, updates, jnp.full_like(updates, -0.0)),
         dimension_numbers,
         indices_are_sorted=indices_are_sorted,
         unique_indices=unique_indices,

@@ -31,11 +31,15 @@ Widths = int | Sequence[int] | Sequence[Sequence[int]]
 movement = functools.partial(op, dtypes=INEXACT, promote=False, widen=False)
 
 
+def _is_traced(counts: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(counts))
+
+
 def _static_unless_traced(name: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """Keeps known counts out of the trace, where they fix a shape or allow plain slices."""
 
     def prepare(arguments: dict[str, Any]) -> dict[str, Any]:
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments[name])):
+        if _is_traced(arguments[name]):
             return {}
         counts = np.asarray(arguments[name])
         return {name: Static(tuple(counts.ravel().tolist()) if counts.ndim else counts.item())}
@@ -351,6 +355,8 @@ def repeat(
     `total_repeat_length` cuts the result short, or extends it with the last entry. Only with it
     can `repeats` be traced.
     """
+    if total_repeat_length is None and _is_traced(repeats):
+        raise TypeError("total_repeat_length must be given when repeats is traced")
     counts = np.asarray(repeats) if total_repeat_length is None else jnp.asarray(repeats)
     return jnp.repeat(a, counts, axis, total_repeat_length=total_repeat_length)
 

@@ -33,6 +33,8 @@ def full(g: Array) -> Array:
 def linspace(g: Any, num: int, endpoint: bool, retstep: bool, axis: int) -> tuple[Array, Array]:
     """Point `i` is `start * (steps - i) / steps + stop * i / steps`."""
     g_points, g_spacing = g if retstep else (g, 0)
+    if g_points.dtype == jax.dtypes.float0:  # the points are integers
+        g_points = jnp.zeros_like(g_spacing, shape=g_points.shape)
     steps = num - endpoint
     if steps < 1:
         return g_points.sum(axis), jnp.zeros_like(g_points, shape=())

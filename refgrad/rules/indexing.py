@@ -16,7 +16,7 @@ from refgrad.ops.support.knots import End
 from refgrad.ops.support.windows import Mode
 from refgrad.rules.support import ranking
 from refgrad.rules.support.placement import added_along, added_at, placed, spread, summed_into
-from refgrad.rules.support.slopes import slopes_at
+from refgrad.rules.support.slopes import times_slope
 
 
 @rule(ops.take)
@@ -188,7 +188,7 @@ def interp(
         is_given = end is not None and not isinstance(end, str)
         g_ends.append(jnp.where(outside, g, 0) if is_given else None)
         g = jnp.where(outside, 0, g) if is_given else g
-    g_x = jnp.real(g * slopes_at(table, saved))
+    g_x = jnp.real(times_slope(g, table, saved))
     g_knots = -to_knots(g_x)
     g_period = None
     if period is not None:

@@ -72,7 +72,7 @@ def table(
     one = jnp.ones_like(x, shape=()) * jnp.ones_like(xp, shape=())  # of their common type
     x, xp, fp = inexact(one * x), inexact(one * xp), inexact(fp)
     if period is not None:
-        period = jnp.abs(period)
+        period = jnp.abs(inexact(one) * period)
         x, xp = x % period, xp % period
         sources = jnp.pad(jnp.argsort(xp), 1, "wrap")
         xp = xp[sources].at[0].add(-period).at[-1].add(period)

@@ -68,10 +68,15 @@ def placed(g: Array, positions: Array, axis: int, shape: Sequence[int]) -> Array
 
 def spread(g: Array, slices: Sequence[slice], shape: Sequence[int]) -> Array:
     """The transpose of slicing an array of this shape."""
-    zero = jnp.zeros_like(g, shape=())
     if g.size == 0:
-        return jnp.broadcast_to(zero, shape)
-    taken = [range(size)[part] for part, size in zip(slices, shape)]
-    ends = [sorted((positions[0], positions[-1])) for positions in taken]
-    widths = [(a, n - 1 - b, abs(r.step) - 1) for (a, b), n, r in zip(ends, shape, taken)]
-    return lax.pad(lax.rev(g, [axis for axis, r in enumerate(taken) if r.step < 0]), zero, widths)
+        return jnp.zeros_like(g, shape=shape)
+    for axis, (part, size) in enumerate(zip(slices, shape)):
+        taken = range(size)[part]
+        if taken.step < 0:
+            g, taken = jnp.flip(g, axis), taken[::-1]
+        if taken.step > 1 and len(taken) > 1:
+            # Not `lax.pad`'s interior padding, which XLA can get wrong on a sharded axis.
+            g = padded_along(jnp.expand_dims(g, axis + 1), axis + 1, 0, taken.step - 1)
+            g = lax.collapse(g, axis, axis + 2)
+        g = padded_along(g, axis, taken.start, size - taken.start - g.shape[axis])
+    return g

@@ -7,18 +7,24 @@ from refgrad.core import Array
 from refgrad.ops.support.knots import End, Table
 
 
-def slopes_at(table: Table, i: Array) -> Array:
-    """The slope at each point, which lies in interval `i`. On a knot, the least subgradient."""
-    x, xp = table.x, table.xp
-    widths, rises = jnp.diff(xp), jnp.diff(table.fp)
-    slopes = jnp.where(widths == 0, 0, rises / jnp.where(widths == 0, 1, widths))
-    sides = jnp.concatenate(
-        [_past(table.left, slopes[:1]), slopes, _past(table.right, slopes[-1:])]
-    )
-    on_knots = _nearest_zero(sides[:-1], sides[1:])
-    slope = jnp.where(x == xp[i], on_knots[i], jnp.where(x == xp[-1], on_knots[-1], slopes[i]))
-    before, after = table.beyond()
-    return jnp.where(before | after, 0, jnp.where(jnp.isnan(x), jnp.nan, slope))
+def times_slope(g: Array, table: Table, i: Array) -> Array:
+    """`g` times the slope at each point of interval `i`. On a knot, the least subgradient."""
+    x, xp, fp = table.x, table.xp, table.fp
+    is_level = (xp[1:] == xp[:-1]) | jnp.isinf(fp[1:]) | jnp.isinf(fp[:-1])
+    rises, widths = jnp.where(is_level, 0, jnp.diff(fp)), jnp.where(is_level, 1, jnp.diff(xp))
+    slopes = rises / widths
+
+    sides = [_past(table.left, slopes[:1]), slopes, _past(table.right, slopes[-1:])]
+    finite = jnp.nan_to_num(jnp.concatenate(sides), nan=jnp.nan)
+    on_knots = _nearest_zero(finite[:-1], finite[1:])
+
+    # A slope that overflows is applied as a product and then a quotient, so that 0 stays 0.
+    overflows = jnp.isinf(slopes)
+    factors = jnp.concatenate([jnp.where(overflows, rises, slopes), on_knots])
+    divisors = jnp.concatenate([jnp.where(overflows, widths, 1), jnp.ones_like(xp)])
+    entry = jnp.where(x == xp[-1], -1, jnp.where(x == xp[i], len(slopes) + i, i))
+    factor = jnp.where(jnp.isnan(x), jnp.nan, factors[entry])
+    return jnp.where(jnp.logical_or(*table.beyond()), 0, g * factor / divisors[entry])
 
 
 def _past(end: End, inner_slope: Array) -> Array:
