@@ -30,7 +30,7 @@ from refgrad.ops.support import sigmoids
 
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
-GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_LINEAR = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 WIDE = between(-8, 8)
@@ -64,16 +64,16 @@ def relu(x: ArrayLike) -> Array:
     return jax.nn.relu(real_only(x))
 
 
-@op(pointwise(REALS, TAILS), dtypes=INEXACT)
+@op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.sigmoid)
 def sigmoid(x: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`. The slope keeps its digits in both tails."""
-    return jax.nn.sigmoid(inexact(x))
+    return sigmoids.sigmoid(inexact(x))
 
 
 @op(_smooth(), dtypes=INEXACT, twin=jax.nn.silu)
 def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`, also called swish. It is 0 at `-inf`."""
-    return sigmoids.silu(inexact(x))
+    return sigmoids.gated(inexact(x))
 
 
 @op(pointwise(WIDE, _kinks(0.0, 6.0)), widen=False)
@@ -146,7 +146,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """
     x = inexact(x)
     if approximate:
-        return sigmoids.gated(x, gelu_logit(sigmoids.magnitude(x)))
+        return sigmoids.gated(x, gelu_rate(x))
     return jnp.maximum(x, -sigmoids.SATURATED) / 2 * jax.lax.erfc(x * -math.sqrt(0.5))
 
 
@@ -155,8 +155,7 @@ def mish(x: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`. It is 0 at `-inf`."""
     x = inexact(x)
     size, right = sigmoids.magnitude(x), x.real > 0
-    root = sigmoids.half_decay(size)
-    e = root * root
+    root, e = sigmoids.decay_root(x)
     numerator = jnp.where(right, x * (1 + 2 * e), -size * (2 + e) * root * root)
     return numerator / jnp.where(right, 1 + 2 * e * (1 + e), 2 + e * (2 + e))
 
@@ -229,7 +228,7 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
 )
 def swiglu(gate: ArrayLike, value: ArrayLike) -> Array:
     """`silu(gate) * value`."""
-    return sigmoids.silu(inexact(gate), value)
+    return sigmoids.gated(inexact(gate), factor=value)
 
 
 def _dropout_twin(
@@ -263,9 +262,9 @@ def dropout(
     return rescaled(x, dropout_mask(x.shape, key, rate, broadcast_dims), rate)
 
 
-def gelu_logit(x: Array) -> Array:
-    """The approximate gelu is `x * sigmoid(gelu_logit(x))`."""
-    return x * (GELU_LINEAR + GELU_CUBIC * x * x)
+def gelu_rate(x: Array) -> Array:
+    """The approximate gelu is `x * sigmoid(2 * gelu_rate(x) * x)`."""
+    return GELU_LINEAR + GELU_CUBIC * (x * x)
 
 
 def dropout_mask(

@@ -29,7 +29,6 @@ from refgrad.ops.support import alignments, exponentials, sigmoids, vocabulary
 from refgrad.ops.support import labels as labelled
 from refgrad.ops.support import loss_twins as twins
 from refgrad.ops.support.directions import cosine, directions
-from refgrad.ops.support.entropy import unless_masked
 from refgrad.ops.support.exponentials import masked
 
 UNIT = between(0.05, 0.95)
@@ -58,7 +57,7 @@ def cross_entropy(probabilities: ArrayLike, targets: ArrayLike) -> Array:
     An entry whose target and probability are both 0 is masked: it adds 0 and gets gradient 0.
     """
     probabilities, targets = jnp.asarray(probabilities), jnp.asarray(targets)
-    return -jnp.sum(targets * jnp.log(unless_masked(targets, probabilities, 0)), -1)
+    return -jnp.sum(targets * jnp.log(unmasked(probabilities, targets)), -1)
 
 
 @op(
@@ -312,9 +311,14 @@ def errors(predictions: ArrayLike, targets: ArrayLike | None) -> Array:
     return inexact(predictions) if targets is None else inexact(predictions) - targets
 
 
+def unmasked(probabilities: Array, targets: Array) -> Array:
+    """The probabilities, with 1 where both they and their targets are 0."""
+    return jnp.where(jnp.abs(probabilities) + jnp.abs(targets) == 0, 1, probabilities)
+
+
 def finite_if_unweighted(x: Array, weight: ArrayLike) -> Array:
     """`x`, with 0 for an infinity whose weight is 0."""
-    return jnp.where(jnp.isinf(x) & (weight == 0), 0, x)
+    return jnp.where(jnp.isnan(x * weight), jnp.sign(x) * weight, x)
 
 
 def against(

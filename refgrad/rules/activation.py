@@ -14,13 +14,14 @@ Pair = tuple[Array, Array]
 @rule(ops.relu)
 def relu(g: Array, result: Array) -> Array:
     """From the result, which the next layer keeps anyway."""
-    return passed(g, result > 0, result)
+    return passed(g, result == 0, result)
 
 
 @rule(ops.sigmoid)
 def sigmoid(g: Array, x: Array) -> Array:
     """From `x`: `y * (1 - y)` loses every digit in the right tail."""
-    return g * gates.sigmoid_slope(x)
+    e = sigmoids.decay(x)
+    return g * (e / jnp.square(1 + e))
 
 
 @rule(ops.silu)
@@ -30,7 +31,7 @@ def silu(g: Array, x: Array) -> Array:
 
 @rule(ops.relu6)
 def relu6(g: Array, result: Array) -> Array:
-    return passed(g, (result > 0) & (result < 6), result)
+    return passed(g, (result == 0) | (result == 6), result)
 
 
 @rule(ops.leaky_relu)
@@ -95,17 +96,17 @@ def soft_sign(g: Array, x: Array) -> Array:
 
 @rule(ops.hard_tanh)
 def hard_tanh(g: Array, result: Array) -> Array:
-    return passed(g, jnp.abs(result) < 1, result)
+    return passed(g, jnp.abs(result) == 1, result)
 
 
 @rule(ops.hard_sigmoid)
 def hard_sigmoid(g: Array, x: Array) -> Array:
-    return passed(g / 6, jnp.abs(x) < 3, x)
+    return passed(g / 6, jnp.abs(x) >= 3, x)
 
 
 @rule(ops.hard_silu)
 def hard_silu(g: Array, x: Array) -> Array:
-    return passed(g * jnp.where(jnp.abs(x) < 3, (x + 1.5) / 3, 1), x > -3, x)
+    return passed(g * jnp.where(jnp.abs(x) < 3, (x + 1.5) / 3, 1), x <= -3, x)
 
 
 @rule(ops.glu)
@@ -117,7 +118,7 @@ def glu(g: Array, x: Array, axis: int) -> Array:
 
 @rule(ops.swiglu)
 def swiglu(g: Array, gate: Array, value: Array) -> Pair:
-    return g * gates.silu_slope(gate, value), sigmoids.silu(gate, g)
+    return g * gates.silu_slope(gate, value), sigmoids.gated(gate, factor=g)
 
 
 def _dropout_forward(x: Array, key: Array, rate: float, broadcast_dims: tuple[int, ...]) -> Pair:
@@ -140,4 +141,4 @@ def _leaky(g: Array, x: Array, slope: Array) -> Pair:
 
 def _elu_slope(x: Array, left: Array | float, right: float) -> Array:
     root = jnp.exp(_left_of_zero(x) / 2)  # exp(x) may underflow where its product does not
-    return hinged(x, left * root * root, right)
+    return hinged(x, left, right) * root * root

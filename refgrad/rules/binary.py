@@ -31,38 +31,41 @@ def multiply(g: Array, x: Array, y: Array) -> Pair:
 
 
 @rule(ops.divide)
-def divide(g: Array, x2: Array, result: Array) -> Pair:
-    return over(g, x2), over(-sum_to(times(g, result), x2.shape), x2)
+def divide(g: Array, x1: Array, x2: Array) -> Pair:
+    """`g` is divided first, so that 0 stays 0 even at `0 / 0`."""
+    lift = jnp.where(jnp.abs(x2) > jnp.finfo(x2.dtype).max / 8, 8, 1)  # 1 / x2 would underflow
+    weighted = sum_to(over(g, x2 / lift) * x1, x2.shape)
+    return over(g, x2), over(-weighted, x2) / lift
 
 
 @rule(ops.power)
 def power(g: Array, x1: Array, x2: Array, result: Array) -> Pair:
-    x, y = x1.astype(result.dtype), x2.astype(result.dtype)
+    x, y = jnp.astype(x1, result.dtype), jnp.astype(x2, result.dtype)
     by_base, by_exponent = powers.base_slope(x, y, result), powers.exponent_slope(x, y, result)
     return times(g, by_base), times(g, by_exponent)
 
 
 @rule(ops.maximum)
 def maximum(g: Array, x: Array, y: Array) -> tuple[Array, ...]:
-    return _shared(g, jnp.maximum(x, y), x >= y, y >= x)
+    return _shared(g, jnp.maximum(x, y), x < y, y < x)
 
 
 @rule(ops.minimum)
 def minimum(g: Array, x: Array, y: Array) -> tuple[Array, ...]:
-    return _shared(g, jnp.minimum(x, y), x <= y, y <= x)
+    return _shared(g, jnp.minimum(x, y), x > y, y > x)
 
 
 @rule(ops.clip)
 def clip(g: Array, arr: Array, min: Array | None, max: Array | None) -> tuple[Array, ...]:
-    never = jnp.zeros_like(arr, bool)
+    always = jnp.ones_like(arr, bool)
     raised = arr if min is None else jnp.maximum(arr, min)
-    below = ~never if max is None else raised <= max
+    capped = ~always if max is None else raised > max
     return _shared(
         g,
         jnp.clip(arr, min, max),
-        below & (arr == raised),
-        never if min is None else below & (min == raised),
-        never if max is None else raised >= max,
+        capped | (arr < raised),
+        always if min is None else capped | (min < raised),
+        always if max is None else raised < max,
     )
 
 
@@ -91,12 +94,12 @@ def hypot(g: Array, x1: Array, x2: Array) -> Pair:
 
 @rule(ops.logaddexp)
 def logaddexp(g: Array, x1: Array, x2: Array) -> Pair:
-    return g * _weight(x1, x2), g * _weight(x2, x1)
+    return _exponential_shares(g, x1, x2, 1.0)
 
 
 @rule(ops.logaddexp2)
 def logaddexp2(g: Array, x1: Array, x2: Array) -> Pair:
-    return g * _weight(x1, x2, math.log(2)), g * _weight(x2, x1, math.log(2))
+    return _exponential_shares(g, x1, x2, math.log(2))
 
 
 @rule(ops.copysign)
@@ -104,11 +107,11 @@ def copysign(g: Array, x1: Array, x2: Array) -> tuple[Array, None]:
     return jnp.where(jnp.signbit(x2), -g, g) * jnp.sign(x1), None
 
 
-def _shared(g: Array, value: Array, *winners: Array) -> tuple[Array, ...]:
+def _shared(g: Array, value: Array, *beaten: Array) -> tuple[Array, ...]:
     """`g`, split evenly among the operands that are tied for `value`."""
-    count = sum(winner.astype(jnp.int8) for winner in winners)
-    share = jnp.where(count == 1, 1, jnp.where(count == 2, 1 / 2, 1 / 3))
-    return tuple(passed(g * share, winner, value) for winner in winners)
+    tied = len(beaten) - sum(lost.astype(jnp.int32) for lost in beaten)
+    share = jnp.where(tied == 1, 1, jnp.where(tied == 2, 1 / 2, 1 / 3))
+    return tuple(passed(g * share, lost, value) for lost in beaten)
 
 
 def _scaled(x1: Array, x2: Array) -> tuple[Array, Array, Array, Array]:
@@ -122,8 +125,11 @@ def _scaled(x1: Array, x2: Array) -> tuple[Array, Array, Array, Array]:
     return u1, u2, jnp.where(largest == 0, 1, u1 * u1 + u2 * u2), scale
 
 
-def _weight(x: Array, other: Array, unit: float = 1.0) -> Array:
-    """The share of `exp(unit * x)` in its sum with `exp(unit * other)`."""
-    both_infinite = jnp.isinf(x) & (x == other)
-    gap = jnp.where(both_infinite, jnp.where(x.real > 0, 0, x), x - other)
-    return sigmoids.sigmoid(unit * gap)
+def _exponential_shares(g: Array, x: Array, y: Array, unit: float) -> Pair:
+    """`g`, split in the ratio of `exp(unit * x)` to `exp(unit * y)`."""
+    lead = unit * sigmoids.lead(x, y)
+    e = sigmoids.decay(lead)
+    g = jnp.where(jnp.maximum(x.real, y.real) == -jnp.inf, 0, g)
+    return g * jnp.where(lead.real > 0, 1, e) / (1 + e), g * jnp.where(lead.real > 0, e, 1) / (
+        1 + e
+    )

@@ -5,13 +5,12 @@ from jax import lax
 
 from refgrad.core import Array, Axis, Shaped, rule
 from refgrad.ops import loss as ops
-from refgrad.ops.support import alignments, exponentials, sigmoids, vocabulary
+from refgrad.ops.support import alignments, sigmoids, vocabulary
 from refgrad.ops.support import labels as labelled
 from refgrad.ops.support.directions import Direction, cosine, directions
-from refgrad.ops.support.entropy import unless_masked
-from refgrad.ops.support.exponentials import masked
+from refgrad.ops.support.exponentials import masked, softmax
 from refgrad.rules.support.alignments import posteriors
-from refgrad.rules.support.exponentials import balanced, log_softmax_cotangent
+from refgrad.rules.support.exponentials import balanced
 from refgrad.rules.support.poles import over, times
 
 Pair = tuple[Array, Array]
@@ -19,7 +18,7 @@ Pair = tuple[Array, Array]
 
 @rule(ops.cross_entropy)
 def cross_entropy(g: Array, probabilities: Array, targets: Array) -> Pair:
-    g, probabilities = -g[..., None], unless_masked(targets, probabilities, 0)
+    g, probabilities = -g[..., None], ops.unmasked(probabilities, targets)
     return over(g * targets, probabilities), times(g, jnp.log(probabilities))
 
 
@@ -34,10 +33,10 @@ def softmax_cross_entropy(
     g: Array, logits: Array, labels: Array, axis: Axis, where: Array | None
 ) -> Pair:
     logits, where = ops.against(logits, labels, axis, where)
-    g = -_kept(g, axis)
-    p = exponentials.softmax(logits, axis, where)
-    by_logits = log_softmax_cotangent(jnp.broadcast_to(g * labels, p.shape), p, axis, where)
-    return by_logits, times(g, ops.counted_log_softmax(logits, labels, axis, where))
+    g, targets = _kept(g, axis), jnp.broadcast_to(masked(labels, where, 0), logits.shape)
+    p = softmax(logits, axis, where)
+    slope = balanced(p * jnp.sum(targets, axis, keepdims=True) - targets, p, axis)
+    return g * slope, times(-g, ops.counted_log_softmax(logits, labels, axis, where))
 
 
 def _integer_forward(
@@ -101,7 +100,7 @@ def linear_cross_entropy(
 @rule(ops.sigmoid_binary_cross_entropy)
 def sigmoid_binary_cross_entropy(g: Array, logits: Array, labels: Array) -> Pair:
     """`sigmoid(logits) - labels`, measured from whichever of 0 and 1 the sigmoid is nearer."""
-    labels = labels.astype(logits.dtype)
+    labels = jnp.astype(labels, logits.dtype)
     e = sigmoids.decay(logits)
     doubt = jnp.where(logits > 0, 1 - labels, -labels)
     slope = doubt + jnp.where(logits > 0, -e, e) / (1 + e)
@@ -172,7 +171,7 @@ def ctc_loss(
 ) -> Array:
     """Each frame's probabilities, less its posterior given the labels."""
     lattice, paths = saved
-    p = exponentials.softmax(logits)
+    p = softmax(logits)
     slope = balanced(p - posteriors(lattice, paths, logits.shape[-1]), p, -1)
     ignored = lattice.skipped.T | jnp.isinf(result)[:, None]
     return jnp.where(ignored[..., None], 0, g[:, None, None] * slope)

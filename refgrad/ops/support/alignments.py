@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.core import BoolArray, IntArray
-from refgrad.ops.support.exponentials import nonzero, peak
+from refgrad.ops.support.exponentials import below_peak, nonzero, peak
 from refgrad.ops.support.labels import wrapped
 
 IMPOSSIBLE = -1e30  # the logarithm of 0, kept finite so that differences of it are not NaN
@@ -106,6 +106,6 @@ def loss_of(logits: Array, lattice: Lattice, log_epsilon: float) -> tuple[Array,
     start = States(shifted(forbidden, 1, 0, 0), forbidden)
     after, before = lax.scan(step, start, (scores, lattice.skipped))
     weight = jnp.sum(log_sum(routes(after, lattice.leaps)[0]), 0, where=lattice.end)
-    totals = nonzero(jnp.sum(jnp.exp(logits - largest), -1))
+    totals = nonzero(jnp.sum(jnp.exp(below_peak(logits, -1)), -1))
     loss = jnp.sum(jnp.log(totals), -1, where=~lattice.skipped.T) - weight
     return jnp.where(weight < IMPOSSIBLE / 2, jnp.inf, loss), Paths(before, after)

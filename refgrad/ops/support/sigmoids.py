@@ -12,21 +12,29 @@ from jax.typing import ArrayLike
 SATURATED = 1e4  # beyond this, exp(-|x|) is 0 in every dtype
 
 
+def folded(x: Array) -> Array:
+    """Whichever of `x` and `-x` has the smaller real part."""
+    return jnp.where(x.real > 0, -x, x)
+
+
 def magnitude(x: Array) -> Array:
-    """Whichever of `x` and `-x` has the larger real part, capped so that powers stay finite."""
+    """`|x|`, capped so that its powers stay finite."""
     size = jnp.where(x.real > 0, x, -x)
     return jnp.where(size.real > SATURATED, SATURATED, size)
 
 
 def decay(x: Array) -> Array:
     """`exp(-|x|)`."""
-    return jnp.exp(jnp.where(x.real > 0, -x, x))
+    return jnp.exp(folded(x))
 
 
-def half_decay(size: Array) -> Array:
-    """`exp(-size / 2)`: multiplying by it twice keeps products in which `exp(-size)` underflows."""
-    # The `where` keeps XLA from turning the square of this into a second exponential.
-    return jnp.where(size.real >= SATURATED, 0, jnp.exp(size * -0.5))
+def decay_root(x: Array, rate: ArrayLike = 0.5) -> tuple[Array, Array]:
+    """`exp(-rate * |x|)` and its square.
+
+    Multiplying by the first twice keeps a product in which the square alone would underflow.
+    """
+    root = jnp.exp(folded(x) * rate)
+    return root, -(-root * root)  # XLA would turn `root * root` into a second exponential
 
 
 def sigmoid(x: Array) -> Array:
@@ -36,26 +44,24 @@ def sigmoid(x: Array) -> Array:
 
 def times_sigmoid(factor: Array, x: Array) -> Array:
     """`factor * sigmoid(x)`, even where the sigmoid alone underflows."""
-    root = half_decay(magnitude(x))
-    return jnp.where(x.real > 0, factor, factor * root * root) / (1 + root * root)
+    root, e = decay_root(x)
+    return jnp.where(x.real > 0, factor, factor * root * root) / (1 + e)
 
 
-def gated(x: Array, logit: Array, factor: ArrayLike = 1) -> Array:
-    """`factor * x * sigmoid(z(x))` for an odd, rising `z`, given `logit = z(magnitude(x))`."""
-    root, right = half_decay(logit), x.real > 0
-    share = factor / (1 + root * root)
-    return jnp.where(right, x, -magnitude(x) * root) * share * jnp.where(right, 1, root)
+def gated(x: Array, rate: ArrayLike = 0.5, factor: ArrayLike = 1) -> Array:
+    """`factor * x * sigmoid(2 * rate * x)`. With the defaults, this is silu."""
+    root, e = decay_root(x, rate)
+    return jnp.where(x.real > 0, x, -magnitude(x) * root * root) * (factor / (1 + e))
 
 
-def silu(x: Array, factor: ArrayLike = 1) -> Array:
-    return gated(x, magnitude(x), factor)
+def lead(x: Array, y: Array) -> Array:
+    """`x - y`, and 0 between equal infinities."""
+    return jnp.where(jnp.isnan(x - y), jnp.where(x == y, 0, x - y), x - y)
 
 
 def logaddexp(x: Array, y: Array, unit: float = 1.0) -> Array:
     """`log(exp(unit * x) + exp(unit * y)) / unit`, for real `x` and `y`."""
-    larger, smaller = jnp.where(x > y, x, y), jnp.where(x > y, y, x)
-    gap = jnp.where(jnp.isinf(larger) & (x == y), 0, smaller - larger)
-    return larger + jnp.log1p(jnp.exp(unit * gap)) / unit
+    return jnp.where(x > y, x, y) + jnp.log1p(decay(unit * lead(x, y))) / unit
 
 
 def softplus(x: Array) -> Array:

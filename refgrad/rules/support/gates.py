@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from refgrad.ops.activation import GELU_CUBIC, GELU_LINEAR, gelu_logit
+from refgrad.ops.activation import GELU_CUBIC, GELU_LINEAR, gelu_rate
 from refgrad.ops.support.polynomials import horner
-from refgrad.ops.support.sigmoids import half_decay, magnitude
+from refgrad.ops.support.sigmoids import decay_root, magnitude
 
 
 class Minimum(NamedTuple):
@@ -35,29 +35,27 @@ TAIL_NUMERATOR = (0.5, 0.437595023, 0.182690172, 0.0404418214, 0.00408560259)
 TAIL_DENOMINATOR = (1.0, 1.67307489, 1.20029705, 0.468025044, 0.101379191, 0.0102409645)
 
 
-def sigmoid_slope(x: Array, factor: ArrayLike = 1) -> Array:
-    root = half_decay(magnitude(x))
-    e = root * root
+def sigmoid_slope(x: Array, factor: Array) -> Array:
+    root, e = decay_root(x)
     return factor * root * root / (1 + e * (2 + e))
 
 
 def silu_slope(x: Array, factor: ArrayLike = 1) -> Array:
-    size = magnitude(x)
-    return _gated_slope(x, size, size, SILU_MINIMUM, factor)
+    return _gated_slope(x, 0.5, magnitude(x), SILU_MINIMUM, factor)
 
 
 def tanh_gelu_slope(x: Array) -> Array:
     size = magnitude(x)
-    stretch = size * (GELU_LINEAR + 3 * GELU_CUBIC * size * size)
-    return _gated_slope(x, gelu_logit(size), stretch, TANH_GELU_MINIMUM)
+    stretch = size * (2 * GELU_LINEAR + 6 * GELU_CUBIC * size * size)
+    return _gated_slope(x, gelu_rate(x), stretch, TANH_GELU_MINIMUM)
 
 
 def _gated_slope(
-    x: Array, logit: Array, stretch: Array, minimum: Minimum, factor: ArrayLike = 1
+    x: Array, rate: ArrayLike, stretch: Array, minimum: Minimum, factor: ArrayLike = 1
 ) -> Array:
-    """The slope of `gated(x, logit, factor)`. `stretch` is `|x|` times the slope of `logit`."""
-    root, right = half_decay(logit), x.real > 0
-    e = root * root
+    """The slope of `gated(x, rate, factor)`. `stretch` is `|x|` times that of `2 * rate * x`."""
+    root, e = decay_root(x, rate)
+    right = x.real > 0
     numerator = jnp.where(right, 1 + e * (1 + stretch), (1 - stretch + e) * root)
     slope = numerator / (1 + e * (2 + e)) * factor * jnp.where(right, 1, root)
     return _through_minimum(slope, x, minimum, factor)
@@ -66,7 +64,7 @@ def _gated_slope(
 def exact_gelu(x: Array) -> Array:
     """`x * ndtr(x)`, sharing its exponential with the slope."""
     size = magnitude(x)
-    root = half_decay(size * size / 2)
+    root = jnp.exp(x * x / -4)
     numerator, denominator = _normal_tail(size)
     return jnp.where(x > 0, x, 0) - size * numerator / denominator * root * root
 
@@ -74,7 +72,7 @@ def exact_gelu(x: Array) -> Array:
 def exact_gelu_slope(x: Array) -> Array:
     """`ndtr(x) + x * pdf(x)`, with the Gaussian factored out so that neither term underflows."""
     size = magnitude(x)
-    root = half_decay(size * size / 2)
+    root = jnp.exp(x * x / -4)
     numerator, denominator = _normal_tail(size)
     left = (numerator - size / math.sqrt(2 * math.pi) * denominator) / denominator * root * root
     slope = jnp.where(x > 0, 1, 0) + jnp.where(x > 0, -1, 1) * left
@@ -91,8 +89,7 @@ def _normal_tail(x: Array) -> tuple[Array, Array | int]:
 def mish_slope(x: Array) -> Array:
     """A rational function of `x` and `e = exp(-|x|)` on either side of 0."""
     size, right = magnitude(x), x.real > 0
-    root = half_decay(size)
-    e = root * root
+    root, e = decay_root(x)
     right_numerator = 1 + e * (4 + e * (4 * size + 6 + e * (4 * size + 4)))
     left_numerator = 4 * (1 - size) + e * (6 - 4 * size + e * (4 + e))
     right_denominator = horner((1, 4, 8, 8, 4), e)

@@ -5,10 +5,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 
-def passed(g: Array, active: Array, value: Array) -> Array:
-    """`g` where `active`, and 0 elsewhere whatever `g` is there, but NaN where `value` is NaN."""
-    undefined = jnp.isnan(value)
-    return jnp.where(active | undefined, g * jnp.where(undefined, jnp.nan, 1), 0)
+def passed(g: Array, blocked: Array, value: Array) -> Array:
+    """0 where `blocked`, whatever `g` is there, and elsewhere `g`, or NaN if `value` is NaN."""
+    return jnp.where(blocked, 0, g * jnp.where(jnp.isnan(value), value, 1))
 
 
 def gentlest(left: ArrayLike, right: ArrayLike) -> Array:
@@ -18,5 +17,5 @@ def gentlest(left: ArrayLike, right: ArrayLike) -> Array:
 
 def hinged(x: Array, left: ArrayLike, right: ArrayLike) -> Array:
     """The slope `left` below 0 and `right` above it, the gentlest at 0, and NaN at NaN."""
-    at_kink = jnp.where(x == 0, gentlest(left, right), jnp.nan)
-    return jnp.where(x > 0, right, jnp.where(x < 0, left, at_kink))
+    slope = jnp.where(x > 0, right, jnp.where(x == 0, gentlest(left, right), left))
+    return slope * jnp.where(jnp.isnan(x), x, 1)

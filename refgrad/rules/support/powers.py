@@ -1,31 +1,33 @@
 """The partial derivatives of `x**y`, wherever they are in range."""
 
-import math
-
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 def base_slope(x: Array, y: Array, result: Array) -> Array:
-    """`y * x**(y - 1)`. The exponent depends on `y` alone, so a constant one still folds."""
+    """`y * x**(y - 1)`. A second power is slow, unless a constant `y` lets XLA simplify it."""
+    if y.size == 1:
+        return _base_slope_anywhere(x, y, result)
+    in_range = jnp.all(jnp.isfinite(y * result / x) & (result != 0))
+    return lax.cond(
+        in_range, lambda x, y, result: y * result / x, _base_slope_anywhere, x, y, result
+    )
+
+
+def _base_slope_anywhere(x: Array, y: Array, result: Array) -> Array:
     exponent = jnp.where((y == 0) | ((y == 1) & (x == 0)), 0, y - 1)
     if jnp.iscomplexobj(result):
         return y * x**exponent
-    # For a small y, rounding y - 1 loses digits, and the power may overflow before y shrinks it.
-    by_quotient = (jnp.abs(y) < 1) & (x != 0) & jnp.isfinite(x)
+    # Below 1, rounding y - 1 loses digits, and the power may overflow before y shrinks it.
+    regular = (x != 0) & jnp.isfinite(x)
+    by_quotient = (y < 1) & regular & (result != 0)
     quotient = y * result / jnp.where(by_quotient, x, 1)
-    factor, base = _rescued(jnp.where(by_quotient, 1, x), y)
-    return jnp.where(by_quotient, quotient, factor * base**exponent)
-
-
-def _rescued(x: Array, y: Array) -> tuple[Array, Array]:
-    """`y` and `x`, with the size of `y` moved into the base where `x**(y - 1)` would underflow."""
-    large = jnp.abs(y) > 1
-    root = 1 / (jnp.where(large, y, 2) - 1)
-    edge = jnp.exp(math.log(2 * jnp.finfo(x.dtype).tiny) * root)
-    faint = large & (x != 0) & jnp.where(y > 0, jnp.abs(x) < edge, jnp.abs(x) > edge)
-    stretch = jnp.exp(jnp.log(jnp.where(large, jnp.abs(y), 1)) * root)
-    return jnp.where(faint, jnp.sign(y), y), jnp.where(faint, stretch * x, x)
+    # Where the power underflows, y may bring it back, so the size of y moves into the base.
+    steep = (y > 2) | (y < -1)
+    faint = steep & regular & (result == 0)
+    stretch = jnp.exp(jnp.log(jnp.where(steep, jnp.abs(y), 1)) / jnp.where(steep, y - 1, 1))
+    base = jnp.where(by_quotient, 1, jnp.where(faint, stretch * x, x))
+    return jnp.where(by_quotient, quotient, jnp.where(faint, jnp.sign(y), y) * base**exponent)
 
 
 def exponent_slope(x: Array, y: Array, result: Array) -> Array:
