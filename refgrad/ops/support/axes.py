@@ -13,7 +13,7 @@ from refgrad.core import Axis, BoolArray, Shaped
 Axes = tuple[int, ...]
 
 LARGE = 4096  # entries from which a tuned formulation repays its compile time
-FOLD = 16  # the longest reduction that the compiler unrolls, and so vectorizes across
+FOLD = 8  # the longest reduction that the compiler reliably unrolls, and so vectorizes across
 LANES = 16
 
 
@@ -106,5 +106,7 @@ def _folded_sums(terms: Sequence[Array], axes: Axes, axis: int, fold: int) -> li
     partial = [slices.sum(axis)]
     if whole < z.shape[axis]:
         partial.append(lax.slice_in_dim(z, whole, None, axis=axis))
-    stacked = [jnp.stack([p.real, p.imag][: len(terms)]) for p in partial]
-    return list(sum(jnp.sum(p, [i + 1 for i in axes], keepdims=True) for p in stacked))
+    # Stacked, so that the library's kernel for the last step does not take in what uses the sums.
+    stacked = [jnp.stack([p.real, p.imag]) for p in partial]
+    totals = sum(jnp.sum(p, [i + 1 for i in axes], keepdims=True) for p in stacked)
+    return list(totals)[: len(terms)]

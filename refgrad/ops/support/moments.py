@@ -93,7 +93,7 @@ def _one_pass(
     if centered:
         total, raw = sample.sums(x, _squared(x))
     else:
-        (raw,) = sample.sums(_squared(x))
+        raw = sample.pooled(jnp.sum(_squared(x), sample.axes, keepdims=True, where=sample.where))
         total = jnp.zeros_like(raw, x.dtype)
     mean = total / size
     squares = raw - size * _squared(mean)

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refgrad.core import Axis, BoolArray, Shaped, accumulator
 from refgrad.core.dtypes import converted
-from refgrad.ops.support.axes import axes_of, axis_index, kept_shape, merged
+from refgrad.ops.support.axes import axes_of, axis_index, kept_shape, merged, sums
 from refgrad.ops.support.exponentials import masked
 from refgrad.ops.support.scaling import log_magnitude, moderate, scaled
 
@@ -87,11 +87,10 @@ def running_product(
 ) -> tuple[Array, Array]:
     """The running product, and whether the plain product of every run of entries is accurate."""
     plain = cumprod(x, axis)
-    magnitudes = jnp.abs(lax.stop_gradient(plain))
-    extremes = jnp.stack([jnp.min(magnitudes, initial=1), jnp.max(magnitudes, initial=1)])
+    (extremes,) = sums([jnp.float32(~moderate(plain))], axes_of(None, x.ndim))
     # A product that never grows cannot come back from an underflow.
     in_range = lax.cond(
-        jnp.all(moderate(extremes)),
+        jnp.all(extremes == 0),
         lambda: jnp.ones_like(plain, bool, shape=()),
         lambda: jnp.max(jnp.abs(lax.stop_gradient(x)), initial=0) <= 1,
     )

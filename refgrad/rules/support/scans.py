@@ -202,6 +202,10 @@ def _loop(
             state, done = lax.fori_loop(0, steps // run, advance_run, state), steps // run * run
         return lax.fori_loop(done, steps, advance, state)[1]
 
+    # If the buffer of nested loops reaches a `lax.cond` as it is, XLA may copy all of it at every
+    # outer step. Cutting off a spare step makes the result a new array.
+    spare = 1 if regroup or outer > rows else 0
     # Any filling will do. XLA would share one array of zeros among all loops, and then copy it.
-    result = jnp.broadcast_to(arrays[-1][0, 0, 0], arrays[-1].shape).astype(arrays[-1].dtype)
-    return lax.fori_loop(0, math.ceil(outer / rows), scan_rows, result).reshape(shape)
+    filling = arrays[-1][0, 0, 0].astype(arrays[-1].dtype)
+    result = jnp.broadcast_to(filling, (outer, steps + spare, inner))
+    return lax.fori_loop(0, math.ceil(outer / rows), scan_rows, result)[:, :steps].reshape(shape)
