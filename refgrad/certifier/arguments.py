@@ -13,7 +13,7 @@ from refgrad.certifier.layout import Layout
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import is_array
 
-Flat = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+Flat = Callable[[list[Any], list[Any]], list[Any]]  # from variables and constants to results
 
 
 class Arguments:
@@ -57,7 +57,7 @@ class Arguments:
 
     def split(self, args: tuple) -> tuple[np.ndarray, list[Any]]:
         """The vector of the variables in `args`, and the constants."""
-        leaves = self.structure.flatten_up_to(args)
+        leaves = jax.tree.leaves(args)
         x = self.layout.rounded(self.layout.pack([leaves[slot] for slot in self.variables]))
         if np.isnan(x).any():
             position = int(np.isnan(x).argmax())

@@ -39,6 +39,9 @@ class _Judge:
         # Powers of two, so that every step is exact in the user's dtype.
         self.own = np.exp2(np.floor(np.log2(trial.steps)))
         self.ordinary = np.where(trial.steps, np.exp2(np.floor(np.log2(trial.typical[leaf]))), 0)
+        x = trial.x[leaf.span]
+        if x.min() >= 0 or x.max() <= 0:  # the other sign may be outside the function's domain
+            self.ordinary = np.minimum(self.ordinary, 2 * self.own)
 
     def judge(self, positions: np.ndarray, why: str) -> None:
         comparison, trial = self.comparison, self.trial

@@ -81,7 +81,10 @@ class Differences:
 
     def _rise(self, move: Vector) -> Vector:
         trial = self.trial
-        moved = trial.evaluate(trial.subject.truth, trial.x + move)
+        try:
+            moved = trial.evaluate(trial.subject.truth, trial.x + move)
+        except Exception:  # it ran at the point itself, so this step has left its domain
+            return np.where(self.live, np.nan, 0.0)
         return np.where(self.live, moved - trial.true_values, 0.0)
 
     def _extrapolated(self, direction: Vector, step: float) -> Slope:

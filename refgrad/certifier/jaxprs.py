@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from refgrad.core.dtypes import is_complex, is_inexact
 
@@ -29,6 +30,9 @@ EXACT = {
     "select_n", "sign", "slice", "sort", "split", "squeeze", "stack", "stop_gradient", "tile",
     "top_k", "transpose", "unstack", *CONTROL_FLOW,
 }  # fmt: skip
+
+
+LONGEST_LOOP = 2**20
 
 
 def equations(jaxpr: Any, stop_at: set[str] | None = None) -> Iterator[JaxprEqn]:
@@ -153,6 +157,8 @@ class Widened(Stripped):
             return inputs[0]
         if name in SATURATING and not is_complex(inputs[0]):
             return SATURATING[name](*inputs)
+        if name == "while":
+            return _bounded_loop(inputs, **params)
         if name in BITWISE:
             originals: list[Any] = [var.aval for var in eqn.invars]
             narrow = [lax.convert_element_type(x, a.dtype) for x, a in zip(inputs, originals)]
@@ -189,6 +195,30 @@ class Jittered(Widened):
         mixed = (bits ^ (bits >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
         uniform = (mixed >> np.uint64(40)).astype(np.float64) / 2**24 - 0.5
         return output * (1 + self.amplitude * (uniform + jnp.copysign(0.5, uniform)))
+
+
+def _bounded_loop(
+    inputs: list[Any], cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+) -> list[Any]:
+    """A `while` that gives NaN rather than hang, as it might away from the chosen point."""
+    test = partial(jaxpr_as_fun(cond_jaxpr), *inputs[:cond_nconsts])
+    step = partial(jaxpr_as_fun(body_jaxpr), *inputs[cond_nconsts:][:body_nconsts])
+
+    def advance(state: tuple[Any, list]) -> tuple[Any, list]:
+        count, carry = state
+        (going,) = test(*carry)  # under vmap, one flag a member
+
+        def kept(new: Any, old: Any) -> Any:
+            return lax.select(lax.broadcast_in_dim(going, new.shape, range(going.ndim)), new, old)
+
+        return count + 1, list(map(kept, step(*carry), carry)) if going.ndim else step(*carry)
+
+    count, carry = lax.while_loop(
+        lambda state: jnp.any(test(*state[1])[0]) & (state[0] < LONGEST_LOOP),
+        advance,
+        (0, inputs[cond_nconsts + body_nconsts :]),
+    )
+    return [jnp.where(count < LONGEST_LOOP, x, np.nan) if is_inexact(x) else x for x in carry]
 
 
 def _is_jaxpr(value: Any) -> bool:

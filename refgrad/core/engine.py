@@ -67,6 +67,7 @@ class Call:
         return self._narrowed(result, arrays), kept
 
     def _bwd(self, kept: Arrays, g: Any) -> tuple[Arrays]:
+        kept, g = jax.tree.map(_as_array, (kept, g))
         available = kept | self._working({n: kept[n] for n in self.types if n in kept})
         available = self.shapes | available | self.options
         wanted = {name: available[name] for name in self.needs}
@@ -107,6 +108,11 @@ class Call:
             return result
         declared = jax.eval_shape(self._plain_promoted, arrays)
         return jax.tree.map(lambda y, like: y.astype(like.dtype), result, declared)
+
+
+def _as_array(x: Any) -> Any:
+    """JAX hands literals back as Python scalars."""
+    return jnp.asarray(x) if isinstance(x, int | float | complex) else x
 
 
 def _fitted(cotangent: Any, like: Any) -> Any:

@@ -22,6 +22,8 @@ REDRAWS = 3
 
 
 def original(name):
+    if name == "resize":  # jax.numpy's, which comes first, repeats an array rather than scale it
+        return jax.image.resize
     return next((getattr(space, name) for space in NAMESPACES if hasattr(space, name)), None)
 
 
@@ -101,6 +103,8 @@ def test_types(rule):
                 expected = types(theirs, args, kwargs)
             except Exception:  # JAX refuses this call, so no program depends on it
                 continue
+            if rule.op.name == "dot_product_attention" and expected[0][1].kind in "ib":
+                continue  # JAX truncates the probabilities to integers there, and we do not
             given = jax.tree.map(lambda x: getattr(x, "dtype", x), (args, kwargs))
             assert types(rule.function, args, kwargs) == expected, (str(case), given)
             compared += 1

@@ -33,7 +33,7 @@ def check(trial: Trial) -> Certificate:
         if got > factor * max(expected, least[count]) + OVERHEAD:
             cause = (
                 f"right but wasteful: {got:,.0f} {WORDS[count]} against autodiff's "
-                f"{expected:,.0f}. Look for a Jacobian that is built, or a broadcast that is summed again"
+                f"{expected:,.0f}. Look for a Jacobian that is built, or a needless broadcast"
             )
             findings.append(Finding("cost", cause, got=got, expected=expected))
     return Certificate(tuple(findings), costs={"rule": rule, "autodiff": plain})
