@@ -102,7 +102,9 @@ def main():
     print(
         f"held-out accuracy {accuracy:.1%}; curves differ by {abs(curve - plain_curve).max():.0e}"
     )
-    np.testing.assert_allclose(curve, plain_curve, atol=1e-2)
+    np.testing.assert_allclose(curve[:20], plain_curve[:20], atol=1e-3)
+    # Rounding now and then changes a pool's winner, so the two runs slowly drift apart.
+    np.testing.assert_allclose(curve, plain_curve, atol=3e-2)
     assert accuracy > 0.9
 
 

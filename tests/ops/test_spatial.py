@@ -1,4 +1,4 @@
-"""The spatial ops against flax, JAX, SciPy and closed forms, on the CPU's and accelerators' paths."""
+"""The spatial ops against flax, JAX, SciPy and closed forms, on every platform's path."""
 
 import flax.linen as nn
 import jax
