@@ -1,7 +1,7 @@
 """Gradients of the convolutions, pools and resampling."""
 
+import math
 from collections.abc import Sequence
-from math import prod
 
 import jax.numpy as jnp
 from jax import lax
@@ -139,7 +139,7 @@ def avg_pool(
 
 @rule(ops.global_avg_pool)
 def global_avg_pool(g: Array, x: Shaped) -> Array:
-    return jnp.expand_dims(g, range(1, x.ndim - 1)) / prod(x.shape[1:-1])
+    return jnp.expand_dims(g, range(1, x.ndim - 1)) / math.prod(x.shape[1:-1])
 
 
 def _transposed(bands: dict[int, Band]) -> dict[int, Band]:
@@ -168,7 +168,10 @@ def resize(
 def grid_sample(
     g: Array, x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool
 ) -> tuple[Array, Array]:
-    dx, dgrid = jnp.zeros_like(x, shape=(prod(x.shape[:-1]), x.shape[-1])), jnp.zeros_like(grid)
+    dx, dgrid = (
+        jnp.zeros_like(x, shape=(math.prod(x.shape[:-1]), x.shape[-1])),
+        jnp.zeros_like(grid),
+    )
     for corner in corners(x.shape, grid, mode, padding_mode, align_corners):
         dx = dx.at[corner.row].add(corner.weight()[..., None] * g, mode="drop")
         dgrid += jnp.sum(g * corner.pixels(x), -1, keepdims=True) * corner.slopes()
