@@ -120,7 +120,7 @@ def linspace(
         case(integers(-2, 6)("m n"), 4, on_value=REALS(""), off_value=REALS(""), axis=1),
         case(integers(0, 3)("n"), 3, on_value=REALS("n 1"), off_value=REALS("3")),
         case(integers(0, 3)(""), 3, on_value=REALS("")),
-        case(integers(-1, 4)("m n"), 3, axis=0),
+        case(integers(-1, 4)("m n"), 3, axis=0).only("int32"),  # as in JAX: no float operand
         case(integers(0, 3)("0"), 3, off_value=REALS(""), axis=0),
     ],
     dtypes=INEXACT,

@@ -293,7 +293,8 @@ def scatter_set(
         operand.shape, indices, updates.shape, dimension_numbers, mode
     )
     # A sum does not depend on the order of the writes, and adding -0 changes no value.
-    return lax.scatter_add(
+    add = lax.scatter_max if operand.dtype == bool else lax.scatter_add
+    return add(
         jnp.where(written, jnp.full_like(operand, -0.0), operand),
         indices,
         jnp.where(wins, updates, jnp.full_like(updates, -0.0)),
