@@ -27,6 +27,7 @@ from refgrad.core import (
     values,
 )
 from refgrad.ops.support import sigmoids
+from refgrad.ops.support.ordered import real_only
 
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
@@ -297,9 +298,3 @@ def per_channel(alpha: Array, shape: tuple[int, ...], axis: int) -> Array:
 def _mask_shape(shape: tuple[int, ...], broadcast_dims: tuple[int, ...]) -> tuple[int, ...]:
     shared = np.lib.array_utils.normalize_axis_tuple(broadcast_dims, len(shape))
     return tuple(1 if axis in shared else size for axis, size in enumerate(shape))
-
-
-def real_only(x: ArrayLike) -> Array:
-    if jnp.iscomplexobj(x):
-        raise TypeError("complex numbers have no order, so x must be real")
-    return jnp.asarray(x)

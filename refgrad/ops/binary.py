@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from refgrad.core import (
     FLOATS,
@@ -18,6 +19,7 @@ from refgrad.core import (
     BoolArray,
     Case,
     Domain,
+    Static,
     between,
     broadcasts,
     case,
@@ -40,6 +42,12 @@ def _pairs(left: Domain, right: Domain, *more: Case) -> list[Case]:
         case(left(""), right("0 n")),
         *more,
     ]
+
+
+def _whole_exponent(arguments: dict[str, Any]) -> dict[str, Static]:
+    """An exponent that is a known integer stays one, so that the power is a few products."""
+    exponent = arguments["x2"]
+    return {"x2": Static(int(exponent))} if isinstance(exponent, int | np.integer) else {}
 
 
 @op(broadcasts(REALS, REALS, MIXED), dtypes=INEXACT, widen=False)
@@ -74,10 +82,13 @@ def divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         POSITIVE,
         between(-2.5, 2.5),
         case(REALS("m n"), 2).bench("square", m=4096, n=1024),
+        case(NONZERO("m n"), -3),
+        case(POSITIVE("m n"), 1.7).bench("scalar", m=4096, n=1024),
         case(NONZERO("m n"), integers(-3, 4)("n")),
         case(values([0.0, 0.0, 0.0]), values([0, 1, 2])).only(*FLOATS),
     ),
     dtypes=INEXACT,
+    prepare=_whole_exponent,
     promote=False,  # a half type cannot hold the parity of a large integer exponent
 )
 def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:

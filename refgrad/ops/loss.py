@@ -30,6 +30,7 @@ from refgrad.ops.support import labels as labelled
 from refgrad.ops.support import loss_twins as twins
 from refgrad.ops.support.directions import cosine, directions
 from refgrad.ops.support.exponentials import masked
+from refgrad.ops.support.ordered import real_only
 
 UNIT = between(0.05, 0.95)
 NONE = Domain("none", lambda rng, shape: np.zeros(shape, bool))
@@ -56,7 +57,7 @@ def cross_entropy(probabilities: ArrayLike, targets: ArrayLike) -> Array:
 
     An entry whose target and probability are both 0 is masked: it adds 0 and gets gradient 0.
     """
-    probabilities, targets = jnp.asarray(probabilities), jnp.asarray(targets)
+    probabilities, targets = _floats(probabilities), jnp.asarray(targets)
     return -jnp.sum(targets * jnp.log(unmasked(probabilities, targets)), -1)
 
 
@@ -76,7 +77,7 @@ def nll_loss(log_probabilities: ArrayLike, labels: IntArray) -> Array:
 
     A negative label counts from the end. One out of range gives a loss of NaN and gradient 0.
     """
-    scores = inexact(log_probabilities)
+    scores = _floats(log_probabilities)
     return -labelled.picked(scores, labelled.column(labels, scores.shape, -1), -1)[..., 0]
 
 
@@ -99,9 +100,10 @@ def softmax_cross_entropy(
     """`-sum(labels * log_softmax(logits))` over `axis`. The labels need not sum to 1.
 
     An entry is masked if `where` is false there, or if its logit is `-inf` and its label 0. It
-    adds 0 and gets gradient 0. A `where` without the class axis masks whole examples.
+    adds 0 and gets gradient 0. A `where` without the class axis masks whole examples. A label
+    on a logit of `-inf` costs `inf`; logits that are all `-inf` get gradient 0.
     """
-    logits, where = against(inexact(logits), labels, axis, where)
+    logits, where = against(_floats(logits), labels, axis, where)
     log_p = counted_log_softmax(logits, labels, axis, where)
     return -jnp.sum(masked(jnp.asarray(labels), where, 0) * log_p, axis)
 
@@ -132,7 +134,7 @@ def softmax_cross_entropy_with_integer_labels(
     left out of the `logsumexp`; an example with none left has loss 0 and gradient 0. A `where`
     without the class axis masks whole examples.
     """
-    return labelled.cross_entropy(*labelled.one_class_axis(inexact(logits), labels, axis, where))[0]
+    return labelled.cross_entropy(*labelled.one_class_axis(_floats(logits), labels, axis, where))[0]
 
 
 @op(
@@ -156,7 +158,7 @@ def linear_cross_entropy(
     `x` is `[..., features]`, `w` is `[features, classes]` and `labels` is `[...]`. Both passes
     work through the classes a chunk at a time, and the backward pass computes the logits again.
     """
-    loss, _ = vocabulary.cross_entropy(vocabulary.Chunks(inexact(x), inexact(w), labels, precision))
+    loss, _ = vocabulary.cross_entropy(vocabulary.Chunks(_floats(x), _floats(w), labels, precision))
     return loss.reshape(jnp.shape(labels))
 
 
@@ -176,7 +178,7 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
 
     The result has the dtype of `logits`. An infinite logit that its label agrees with costs 0.
     """
-    logits = inexact(logits)
+    logits = _floats(logits)
     labels = jnp.astype(labels, logits.dtype)
     doubt = jnp.where(logits > 0, 1 - labels, -labels)
     return doubt * finite_if_unweighted(logits, doubt) + jnp.log1p(sigmoids.decay(logits))
@@ -233,8 +235,8 @@ def kl_divergence(
     An entry is masked if `where` is false there or its target is 0. It adds 0 and gets gradient 0,
     although the one-sided slope by a target of 0 is `-inf`.
     """
-    targets = masked(inexact(targets), where, 0)
-    return jnp.sum(targets * log_ratio(jnp.asarray(log_predictions), targets, where), axis)
+    targets = masked(_floats(targets), where, 0)
+    return jnp.sum(targets * log_ratio(_floats(log_predictions), targets, where), axis)
 
 
 @op(
@@ -300,15 +302,19 @@ def ctc_loss(
     cost about `-log_epsilon`. If logits of `-inf` rule out every path, the loss is `inf` and the
     gradient 0.
     """
-    logits = inexact(logits)
+    logits = _floats(logits)
     lattice = alignments.lattice_of(
         logits, logit_paddings, labels, label_paddings, blank_id, log_epsilon
     )
     return alignments.loss_of(logits, lattice, log_epsilon)[0]
 
 
+def _floats(x: ArrayLike) -> Array:
+    return inexact(real_only(x))
+
+
 def errors(predictions: ArrayLike, targets: ArrayLike | None) -> Array:
-    return inexact(predictions) if targets is None else inexact(predictions) - targets
+    return _floats(predictions) if targets is None else _floats(predictions) - targets
 
 
 def unmasked(probabilities: Array, targets: Array) -> Array:

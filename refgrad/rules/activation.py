@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from refgrad.core import Array, rule, sum_to
 from refgrad.ops import activation as ops
 from refgrad.ops.support import sigmoids
+from refgrad.ops.support.ordered import real_only
 from refgrad.rules.support import gates
 from refgrad.rules.support.piecewise import hinged, passed
 
@@ -63,7 +64,7 @@ def selu(g: Array, x: Array) -> Array:
 
 
 def _gelu_forward(x: Array, approximate: bool) -> tuple[Array, None]:
-    return ops.gelu(x) if approximate else gates.exact_gelu(ops.real_only(x)), None
+    return ops.gelu(x) if approximate else gates.exact_gelu(real_only(x)), None
 
 
 @rule(ops.gelu, forward=_gelu_forward)

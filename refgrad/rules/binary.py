@@ -38,8 +38,14 @@ def divide(g: Array, x1: Array, x2: Array) -> Pair:
     return over(g, x2), over(-weighted, x2) / lift
 
 
-@rule(ops.power)
-def power(g: Array, x1: Array, x2: Array, result: Array) -> Pair:
+def _power_forward(x1: Array, x2: Array | int) -> tuple[Array, None]:
+    return jnp.power(x1 if isinstance(x2, int) else powers.safe_base(x1, x2), x2), None
+
+
+@rule(ops.power, forward=_power_forward)
+def power(g: Array, x1: Array, x2: Array | int, result: Array) -> tuple[Array, Array | None]:
+    if isinstance(x2, int):
+        return times(g, powers.whole_slope(x1, x2)), None
     x, y = jnp.astype(x1, result.dtype), jnp.astype(x2, result.dtype)
     by_base, by_exponent = powers.base_slope(x, y, result), powers.exponent_slope(x, y, result)
     return times(g, by_base), times(g, by_exponent)

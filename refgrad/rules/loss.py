@@ -36,7 +36,8 @@ def softmax_cross_entropy(
     g, targets = _kept(g, axis), jnp.broadcast_to(masked(labels, where, 0), logits.shape)
     p = softmax(logits, axis, where)
     slope = balanced(p * jnp.sum(targets, axis, keepdims=True) - targets, p, axis)
-    return g * slope, times(-g, ops.counted_log_softmax(logits, labels, axis, where))
+    unmasked = jnp.sign(jnp.sum(p, axis, keepdims=True))
+    return g * unmasked * slope, times(-g, ops.counted_log_softmax(logits, labels, axis, where))
 
 
 def _integer_forward(
@@ -109,7 +110,10 @@ def sigmoid_binary_cross_entropy(g: Array, logits: Array, labels: Array) -> Pair
 
 @rule(ops.squared_error)
 def squared_error(g: Array, predictions: Array, targets: Array | None) -> Pair:
-    by_error = g * ops.errors(predictions, targets) * 2
+    """Small operands are doubled first, in case their difference underflows."""
+    factor = jnp.where(jnp.abs(predictions) < 1, 2, 1)
+    error = ops.errors(predictions * factor, None if targets is None else targets * factor)
+    by_error = g * error * (3 - factor)
     return by_error, -by_error
 
 

@@ -6,6 +6,7 @@ comes last, so that a step along the states is a contiguous slice.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -91,10 +92,8 @@ def log_sum(terms: list[Array]) -> Array:
 def loss_of(logits: Array, lattice: Lattice, log_epsilon: float) -> tuple[Array, Paths]:
     """Paths are scored from each frame's largest logit, and normalized once at the end."""
     largest = peak(logits, -1)
-    emitted = jnp.take_along_axis(
-        logits, lattice.classes.T[:, None], -1, wrap_negative_indices=False
-    )
-    scores = jnp.maximum(emitted - largest, IMPOSSIBLE).transpose(1, 2, 0)
+    emitted = jax.vmap(_emitted, (0, 1), 2)(logits, lattice.classes)
+    scores = jnp.maximum(emitted - largest.transpose(1, 2, 0), IMPOSSIBLE)
 
     def step(states: States, frame: tuple[Array, Array]) -> tuple[States, States]:
         score, skipped = frame
@@ -109,3 +108,8 @@ def loss_of(logits: Array, lattice: Lattice, log_epsilon: float) -> tuple[Array,
     totals = nonzero(jnp.sum(jnp.exp(below_peak(logits, -1)), -1))
     loss = jnp.sum(jnp.log(totals), -1, where=~lattice.skipped.T) - weight
     return jnp.where(weight < IMPOSSIBLE / 2, jnp.inf, loss), Paths(before, after)
+
+
+def _emitted(logits: Array, classes: Array) -> Array:
+    """One example's logits for the classes of its states, and NaN for a class out of range."""
+    return logits.at[:, classes].get(mode="fill", wrap_negative_indices=False)

@@ -4,6 +4,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
+def safe_base(x: Array, y: Array) -> Array:
+    """`x`, with 1 in `0**0`. The power is the same, and autodiff finds its slope of 0."""
+    return jnp.where(y == 0, jnp.where(x == 0, 1, x), x)
+
+
+def whole_slope(x: Array, n: int) -> Array:
+    """`n * x**(n - 1)`, in two halves, so that the power cannot underflow before `n` acts."""
+    if n == 0:
+        return jnp.zeros_like(x)
+    half = n // 2
+    return n * x**half * x ** (n - 1 - half)
+
+
 def base_slope(x: Array, y: Array, result: Array) -> Array:
     """`y * x**(y - 1)`. A second power is slow, unless a constant `y` lets XLA simplify it."""
     if y.size == 1:
@@ -15,9 +28,8 @@ def base_slope(x: Array, y: Array, result: Array) -> Array:
 
 
 def _base_slope_anywhere(x: Array, y: Array, result: Array) -> Array:
-    exponent = jnp.where((y == 0) | ((y == 1) & (x == 0)), 0, y - 1)
     if jnp.iscomplexobj(result):
-        return y * x**exponent
+        return y * safe_base(safe_base(x, y), y - 1) ** (y - 1)
     # Below 1, rounding y - 1 loses digits, and the power may overflow before y shrinks it.
     regular = (x != 0) & jnp.isfinite(x)
     by_quotient = (y < 1) & regular & (result != 0)
@@ -27,7 +39,8 @@ def _base_slope_anywhere(x: Array, y: Array, result: Array) -> Array:
     faint = steep & regular & (result == 0)
     stretch = jnp.exp(jnp.log(jnp.where(steep, jnp.abs(y), 1)) / jnp.where(steep, y - 1, 1))
     base = jnp.where(by_quotient, 1, jnp.where(faint, stretch * x, x))
-    return jnp.where(by_quotient, quotient, jnp.where(faint, jnp.sign(y), y) * base**exponent)
+    power = safe_base(safe_base(base, y), y - 1) ** (y - 1)
+    return jnp.where(by_quotient, quotient, jnp.where(faint, jnp.sign(y), y) * power)
 
 
 def exponent_slope(x: Array, y: Array, result: Array) -> Array:
