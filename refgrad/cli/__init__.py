@@ -19,6 +19,7 @@ COMMANDS = {
     "sweep": "refgrad.cli.sweep",
     "report": "refgrad.cli.report",
     "list": "refgrad.cli.listing",
+    "conform": "refgrad.cli.conform",
 }
 
 EPILOG = """\

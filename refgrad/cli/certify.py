@@ -27,11 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", nargs="*", metavar="TARGET", help=TARGET_HELP)
     dtypes = "a dtype to certify in; repeatable (default: float32 and bfloat16)"
-    add("--dtype", dest="dtypes", action="extend", type=_words, metavar="D", help=dtypes)
+    add("--dtype", dest="dtypes", action="extend", type=words, metavar="D", help=dtypes)
     add("--backend", metavar="cpu|gpu|tpu", help="where the rules run (default: cpu)")
     add("--order", type=int, metavar="1|2", help="2 also certifies second derivatives")
     checks = f"one more check, of {', '.join(CHECKS)}; repeatable"
-    add("--check", dest="checks", action="extend", type=_words, metavar="NAME", help=checks)
+    add("--check", dest="checks", action="extend", type=words, metavar="NAME", help=checks)
     add("--reference", metavar="TARGET", help="a plain function that computes the same values")
     add("--surrogate", metavar="TARGET", help="the function whose gradient the rule means to give")
     add("--seed", type=int, help="for the inputs and the sample (default: 0)")
@@ -44,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     args = "the next argument: a shape such as 'b t', or a table as in a config"
     add("--arg", dest="args", action="append", type=_argument, metavar="SHAPE", help=args)
     dims = "a dimension's sizes: t=8, t=1,127,128 or t=1..64"
-    add("--dim", dest="dims", action="append", type=_dimension, metavar="NAME=SIZES", help=dims)
+    add("--dim", dest="dims", action="append", type=dimension, metavar="NAME=SIZES", help=dims)
     kwargs = "a keyword argument: causal=true"
     add("--kwarg", dest="kwargs", action="append", type=_keyword, metavar="NAME=VALUE", help=kwargs)
     argnums = "differentiate only this argument"
@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
     return run_jobs(expand([Sweep(Settings.read(table))]), options)
 
 
-def _words(text: str) -> list[str]:
+def words(text: str) -> list[str]:
     return text.split(",")
 
 
@@ -85,7 +85,7 @@ def _assignment(text: str) -> tuple[str, str]:
     return name.strip(), value.strip()
 
 
-def _dimension(text: str) -> tuple[str, Any]:
+def dimension(text: str) -> tuple[str, Any]:
     name, sizes = _assignment(text)
     return name, sizes if ".." in sizes else _toml(f"[{sizes.strip('[]')}]")
 

@@ -87,9 +87,8 @@ def _find(pattern: str, folder: Path) -> list[Target]:
     return matches
 
 
-@functools.cache
-def _load(name: str, folder: Path) -> tuple[ModuleType, Callable[..., Any]]:
-    source, _, attribute = name.rpartition(":")
+def load_module(source: str, folder: Path) -> ModuleType:
+    """A file or a module of the user's, looked for in `folder`."""
     path = folder / source
     if source.endswith(".py") and not path.is_file():
         files = (file.name for file in path.parent.glob("*.py"))
@@ -97,9 +96,15 @@ def _load(name: str, folder: Path) -> tuple[ModuleType, Callable[..., Any]]:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             is_file = source.endswith(".py")
-            module = _import_file(path.resolve()) if is_file else _import(source, folder)
+            return _import_file(path.resolve()) if is_file else _import(source, folder)
     except (Exception, SystemExit) as error:
         raise UsageError(f"importing {source} raised {type(error).__name__}: {error}") from error
+
+
+@functools.cache
+def _load(name: str, folder: Path) -> tuple[ModuleType, Callable[..., Any]]:
+    source, _, attribute = name.rpartition(":")
+    module = load_module(source, folder)
     found: Any = module
     for part in attribute.split("."):
         if not hasattr(found, part):
