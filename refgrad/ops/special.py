@@ -193,7 +193,7 @@ def rel_entr(p: ArrayLike, q: ArrayLike) -> Array:
     """
     p, q = _in_common_type(_real(p), _real(q))
     inside, safe_p, safe_q = entropy.positive_pair(p, q)
-    outside = jnp.where((p == 0) & (q >= 0), 0.0, jnp.inf)
+    outside = jnp.where((p == 0) & (q >= 0), jnp.zeros_like(p), jnp.inf)
     return jnp.where(inside, safe_p * entropy.log_ratio(safe_p, safe_q), outside)
 
 

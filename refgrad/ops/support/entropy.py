@@ -21,11 +21,11 @@ def positive_pair(p: Array, q: Array) -> tuple[Array, Array, Array]:
 def log_ratio(p: Array, q: Array) -> Array:
     """`log(p / q)` for positive numbers, however close or far apart they are."""
     low, high = jnp.where(p < q, p, q), jnp.where(p < q, q, p)
-    distant = high > low * 2**12  # the ratio of the roots cannot overflow
-    scale = jnp.where(
-        high < 1, 1 / float(jnp.finfo(p.dtype).eps), 1
-    )  # nor the difference underflow
+    # The ratio of two roots cannot overflow, and the scaled difference cannot underflow.
+    distant = high > low * 2**12
+    scale = jnp.where(high < 1, 1 / float(jnp.finfo(p.dtype).eps), jnp.ones_like(p))
     top = jnp.where(distant, jnp.sqrt(high), high * scale)
     bottom = jnp.where(distant, jnp.sqrt(low), low * scale)
-    size = jnp.where(distant, 2, 1) * jnp.log1p((top - bottom) / bottom)
+    size = jnp.log1p((top - bottom) / bottom)
+    size = jnp.where(distant, 2 * size, size)
     return jnp.where(p < q, -size, size)

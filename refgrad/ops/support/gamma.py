@@ -60,7 +60,7 @@ def lift(a: Array, b: Array) -> Array:
 
     Their beta function is `1 / a + 1 / b`, which the factor merely divides.
     """
-    return jnp.where(jnp.abs(a) + jnp.abs(b) < boost(a) ** -2, boost(a), 1)
+    return jnp.where(jnp.abs(a) + jnp.abs(b) < boost(a) ** -2, boost(a), jnp.ones_like(a))
 
 
 def betaln(a: Array, b: Array) -> Array:
@@ -84,7 +84,8 @@ def betaln(a: Array, b: Array) -> Array:
     x = jnp.where(both_large, x, STIRLING_FROM)
     own = _stirling(x) - (x - 0.5) * jnp.log1p(y / x) + (math.log(2 * math.pi) - log_total) / 2
     rest = lax.lgamma(small) + jnp.where(one_large, expanded_one, direct)
-    value = jnp.where(both_large, shared + own, rest) + jnp.where(factor > 1, math.log(boost(a)), 0)
+    value = jnp.where(both_large, shared + own, rest)
+    value = jnp.where(factor > 1, value + math.log(boost(a)), value)
     return jnp.where((high == jnp.inf) & (low > 0), -jnp.inf, value)
 
 

@@ -45,7 +45,7 @@ def central_sinc_slope(r: Array) -> Array:
 def _parity(x: Array) -> Array:
     """-1 to the power of the nearest integer."""
     half = jnp.round(x.real) / 2
-    return jnp.where(jnp.floor(half) == half, 1.0, -1.0)
+    return jnp.where(jnp.floor(half) == half, 1, jnp.full_like(x, -1))
 
 
 def _central_sinc(r: Array) -> Array:

@@ -29,10 +29,8 @@ def digamma_rise(x: Array, step: Array) -> Array:
     distance = jnp.where(starts_below == ends_below, distance, end - start)
     # The gap is linear in a minute distance, so that is scaled up until no term can underflow.
     minute = jnp.abs(distance) * boost(x) ** 2 < start
-    gap = digamma_gap(start, end, distance * jnp.where(minute, boost(x), 1))
-    return gap * jnp.where(minute, 1 / boost(x), 1) + _reflections(
-        x, step, starts_below, ends_below
-    )
+    gap = digamma_gap(start, end, jnp.where(minute, distance * boost(x), distance))
+    return jnp.where(minute, gap / boost(x), gap) + _reflections(x, step, starts_below, ends_below)
 
 
 def _reflections(x: Array, step: Array, starts_below: Array, ends_below: Array) -> Array:
