@@ -27,10 +27,10 @@ def digamma_rise(x: Array, step: Array) -> Array:
     starts_below, ends_below = x < 0, x + step < 0
     distance = jnp.where(starts_below, -step, step)
     distance = jnp.where(starts_below == ends_below, distance, end - start)
-    # The gap is linear in a minute distance, so that is scaled up until no term can underflow.
-    minute = jnp.abs(distance) * boost(x) ** 2 < start
-    gap = digamma_gap(start, end, jnp.where(minute, distance * boost(x), distance))
-    return jnp.where(minute, gap / boost(x), gap) + _reflections(x, step, starts_below, ends_below)
+    # The rise is linear in a minute step, so that is scaled up until no term can underflow.
+    scale = jnp.where(jnp.abs(step) * boost(x) ** 2 < jnp.abs(x), boost(x), jnp.ones_like(x))
+    reflections = _reflections(x, step, starts_below, ends_below)
+    return (digamma_gap(start, end, scale * distance) + scale * reflections) / scale
 
 
 def _reflections(x: Array, step: Array, starts_below: Array, ends_below: Array) -> Array:
