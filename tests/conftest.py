@@ -9,3 +9,7 @@ def forget_compilations():
     """JAX keeps every executable, and thousands of them exhaust a process's memory maps."""
     yield
     jax.clear_caches()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=2, help="how many seeds the corpus is run under")

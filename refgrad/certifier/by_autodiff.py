@@ -99,18 +99,17 @@ def _confirmed(
 def _look_around(comparison: Comparison, centre: Vectors) -> Vector:
     """Measures the conditioning and finds the kinks. Returns where autodiff is not to be trusted.
 
-    Two nudges along one ray stay in one smooth piece. Their difference is what moving the inputs
-    does to the gradient, and extrapolating them gives its limit from that side.
+    Two nudges along one ray stay in one smooth piece, so their difference is what moving the
+    inputs does to the gradient, with no jump in it.
     """
     trial, around = comparison.trial, kinks.Surroundings(comparison)
     direction = trial.direction()
-    (ahead, drift), (behind, other_drift) = around.side(direction), around.side(-direction)
-    sensitivity = ULPS * trial.subject.eps / NUDGE * np.maximum(drift, other_drift)
+    ahead, behind = around.side(direction), around.side(-direction)
+    drift = scale_of(around.nudged(2 * direction) - around.nudged(direction))
     scale = np.maximum(scale_of(centre), np.maximum(scale_of(ahead), scale_of(behind)))
-    comparison.tolerance = comparison.rounding(scale) + np.minimum(
-        sensitivity, GROSS * trial.inputs.largest(scale)
-    )
-    margin = comparison.tolerance + 4 * np.maximum(drift, other_drift)
+    basic, gross = comparison.rounding(scale), GROSS * trial.inputs.largest(scale)
+    comparison.tolerance = basic + np.minimum(ULPS * trial.subject.eps / NUDGE * drift, gross)
+    margin = comparison.tolerance + np.minimum(4 * drift, gross)
     jumps = (np.abs(ahead - behind) > margin).any(0)
     # At the edge of the domain there is only one side, and autodiff's word stands.
     apart = ((np.abs(centre - ahead) > margin) & (np.abs(centre - behind) > margin)).any(0)

@@ -33,6 +33,7 @@ class _Judge:
         self.trial = trial = comparison.trial
         self.finite = np.isfinite(comparison.got).all(0)
         self.got = np.where(self.finite, comparison.got, 0.0)
+        self.proven = False  # once the rule is known to be wrong, what is left is to say where
         self.scale = largest(self.got[:, leaf.span])
         self.ulps = float(array_ulps(trial.subject.eps[leaf.start]))
         self.precision = max(self.ulps, differences.eps**0.5)
@@ -61,7 +62,7 @@ class _Judge:
             for position in pending if pending.size <= COORDINATE_BUDGET else ():
                 self.coordinate(position)
         if self.refuted:  # a few more elements show what kind of fault it is
-            for position in trial.rng.permutation(usable)[: EVERY_COORDINATE // 2]:
+            for position in trial.rng.permutation(usable)[:EVERY_COORDINATE]:
                 self.coordinate(position)
             return
         unresolved = np.zeros_like(comparison.wrong)
@@ -105,12 +106,13 @@ class _Judge:
         claim, size = self.got @ direction, spread(self.got, direction)
         slack = self.ulps * size + self.trial.floor @ np.abs(direction)
         wanted = np.minimum(self.precision * size.max(), self.scale * largest(direction) / 64)
-        slope = self.differences.slope(direction, claim, wanted)
+        slope = self.differences.slope(direction, claim, wanted, hasty=self.proven)
         disagree = slope.contradicts(claim, slack)
-        if disagree.any():  # other steps have other rounding errors
+        if disagree.any() and not self.proven:  # other steps have other rounding errors
             again = self.differences.slope(0.75 * direction, 0.75 * claim, 0.75 * wanted)
             disagree &= again.contradicts(0.75 * claim, slack)
             disagree &= ~slope.contradicts(again.value / 0.75, again.bound / 0.75)
+            self.proven = bool(disagree.any() and self.finite[direction != 0].all())
         return slope, slack, disagree
 
     def along(self, direction: Vector) -> bool:

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from refgrad.certifier import jaxprs
-from refgrad.certifier.comparison import Comparison
+from refgrad.certifier.comparison import AUTODIFF, Comparison
 from refgrad.certifier.differences import Differences
 from refgrad.certifier.layout import Leaf, Vectors, largest
 from refgrad.core.dtypes import is_complex
@@ -29,6 +29,7 @@ def cause(comparison: Comparison, leaf: Leaf) -> str:
         symptoms.ignored_cotangent,
         symptoms.transposed,
         symptoms.broadcast,
+        symptoms.uniform_only,
     )
     return next(filter(None, (test() for test in tests)), None) or symptoms.unknown()
 
@@ -46,6 +47,7 @@ class _Symptoms:
     def is_expected(self, candidate: Vectors, expected: Vectors | None = None) -> bool:
         expected = self.expected if expected is None else expected
         slack = 4 * self.tolerance + 8 * self.eps * largest(expected)
+        slack = np.minimum(slack, largest(self.got - self.expected) / 4)
         return bool(np.all((np.abs(candidate - expected) <= slack)[:, self.known]))
 
     def not_finite(self) -> str | None:
@@ -64,6 +66,8 @@ class _Symptoms:
 
     def stop_gradient(self) -> str | None:
         truth = self.trial.subject.function
+        if AUTODIFF not in self.comparison.oracles:
+            return None
         if not (truth.jaxpr and jaxprs.stops_gradient(truth.jaxpr) and truth.autodiff_with_stops):
             return None
         stopped = self.trial.gradients(truth.autodiff_with_stops, self.comparison.cotangents)
@@ -151,7 +155,11 @@ class _Symptoms:
     def swapped(self) -> str | None:
         for other in self.trial.inputs:
             alike = (other.shape, other.width) == (self.leaf.shape, self.leaf.width)
-            if alike and self.is_expected(self.comparison.got[:, other.span]):
+            if (
+                alike
+                and other != self.leaf
+                and self.is_expected(self.comparison.got[:, other.span])
+            ):
                 return f"swapped cotangents: this one went to {other.name}{other.path}"
         return None
 
@@ -190,12 +198,33 @@ class _Symptoms:
         return 1
 
     def broadcast(self) -> str | None:
+        trial, span = self.trial, self.leaf.span
         if self.repeats() == 1:
             return None
-        return (
-            f"broadcast not summed, most likely: this argument is used {self.repeats()} times "
-            "over, and its cotangent must be the sum over exactly the broadcast axes"
-        )
+        advice = "its cotangent must be the sum over exactly the broadcast axes"
+        totals = np.abs(self.got.sum(1) - self.expected.sum(1))
+        if self.leaf.size > 1 and np.all(totals <= self.tolerance.sum()):
+            return f"broadcast not summed over the right axes: {advice}"
+        ends = np.zeros((2, trial.outputs.size))
+        ends[0, 0] = ends[1, -1] = 1
+        oracle = trial.subject.truth.autodiff
+        matters = trial.gradients(oracle, ends)[:, span].any(1) if oracle else True
+        if self.uniform_only() or np.any(matters & ~trial.rule(ends)[:, span].any(1)):
+            return (
+                f"broadcast not summed: this argument is used {self.repeats()} times, so {advice}"
+            )
+        return None
+
+    def uniform_only(self) -> str | None:
+        trial, oracle = self.trial, self.trial.subject.truth.autodiff
+        if oracle is None:
+            return None
+        ones = (self.comparison.cotangents[:1] != 0) * 1.0
+        got, expected = trial.rule(ones), trial.gradients(oracle, ones)
+        got, expected = got[:, self.leaf.span], expected[:, self.leaf.span]
+        if largest(expected) < largest(self.expected) / 64 or not self.is_expected(got, expected):
+            return None
+        return "ignored cotangent: right for all ones, as in jax.grad of a sum, but for no other"
 
     def unknown(self) -> str:
         error = largest((self.got - self.expected)[:, self.wrong])

@@ -54,12 +54,17 @@ class Differences:
         rise = self._rise(direction * step) - self._rise(direction * -step)
         return self.cotangents @ rise / (2 * step)
 
-    def slope(self, direction: Vector, claim: Vector, wanted: Vector | float) -> Slope:
-        """The slope along `direction`. Stops once it confirms `claim` to within `wanted`."""
+    def slope(
+        self, direction: Vector, claim: Vector, wanted: Vector | float, hasty: bool = False
+    ) -> Slope:
+        """The slope along `direction`. Stops once it confirms `claim` to within `wanted`, or, if
+        `hasty`, once it seems to be far from it."""
         found = {}
         for step in self.ladder:
             found[step] = slope = self._extrapolated(direction, step)
             if np.all(slope.bound <= wanted) and not slope.contradicts(claim, wanted).any():
+                return slope
+            if hasty and slope.contradicts(claim, 16 * slope.bound).any():
                 return slope
         # The smallest steps show how noisy the function is, and are the last to cross a kink.
         # A larger step counts only where it agrees with the smaller ones.

@@ -13,6 +13,7 @@ import numpy as np
 
 from refgrad.certifier.comparison import Comparison
 from refgrad.certifier.layout import Vector, Vectors, scale_of
+from refgrad.certifier.subject import EPS32
 from refgrad.certifier.trial import NUDGE
 
 AIMED = 24  # elements that get samples of their own
@@ -29,24 +30,25 @@ class Surroundings:
         self.high = -self.low
         self.budget = int(np.clip(WORK // max(self.trial.inputs.size, 1), 4, 128))
 
-    def side(self, direction: Vector, rows: slice = slice(None)) -> tuple[Vectors, Vector]:
-        """The limit of the gradient from `direction`, and how much one nudge changes it."""
+    def nudged(self, direction: Vector, rows: slice = slice(None)) -> Vectors:
         trial, oracle = self.trial, self.trial.subject.truth.autodiff
         assert oracle is not None
-        near, far = (
-            trial.gradients(oracle, self.cotangents[rows], trial.x + k * NUDGE * direction)
-            for k in (1, 2)
-        )
-        limit = 2 * near - far
+        return trial.gradients(oracle, self.cotangents[rows], trial.x + NUDGE * direction)
+
+    def side(self, direction: Vector, rows: slice = slice(None)) -> Vectors:
+        """The limit of the gradient from `direction`."""
+        limit = self.nudged(direction, rows)
+        if self.trial.subject.output_eps < EPS32:  # only float64 could tell a nudge from none
+            limit = 2 * limit - self.nudged(2 * direction, rows)
         np.fmin(self.low[rows], limit, out=self.low[rows])
         np.fmax(self.high[rows], limit, out=self.high[rows])
-        return limit, scale_of(far - near)
+        return limit
 
     def both_sides(self, weights: Vector, rows: slice = slice(None)) -> list[Vectors]:
         """The limits from about `weights` and its opposite; a random tilt breaks remaining ties."""
         trial = self.trial
         direction = trial.steps * weights / np.abs(weights).max() + 2.0**-6 * trial.direction()
-        return [self.side(sign * direction, rows)[0] for sign in (1, -1)]
+        return [self.side(sign * direction, rows) for sign in (1, -1)]
 
     def outside(self, gradients: Vectors, margin: Vector) -> Vector:
         return ((gradients < self.low - margin) | (gradients > self.high + margin)).any(0)
@@ -76,7 +78,7 @@ def expect_subgradient(comparison: Comparison, around: Surroundings, margin: Vec
         aimed |= axis
     kinked = (around.high - around.low > current_margin()).any(0)
     for _ in range(around.budget // 2):
-        if not (around.outside(got, current_margin()) & kinked).any():
+        if not (around.outside(got, current_margin()) & kinked & aimed).any():
             break
         around.both_sides(trial.rng.standard_normal(size))
 

@@ -186,16 +186,22 @@ class Subject:
     def example_cotangents(self) -> list[Any]:
         return [np.zeros(y.shape, y.dtype) for y in self.outputs.leaves]
 
-    def pullback(self, variables: list, constants: list, cotangents: list) -> tuple[list, ...]:
-        """The value under differentiation, the rule's cotangents, and the plain value."""
-        function = self.function.function
-        pulled = with_pullback(function)(variables, constants, cotangents)
-        return *pulled, function(variables, constants)
-
     @cached_property
     def rule(self) -> Program:
-        """The rule as its user runs it: their dtypes, settings, backend and compiler options."""
-        return Program(self.pullback, (*self.example, self.example_cotangents), self.on_device)
+        """The rule as its user runs it: their dtypes, settings, backend and compiler options.
+
+        It gives the value under differentiation, the cotangents, and the plain value.
+        """
+
+        def program(function: Flat) -> Program:
+            def pullback(variables: list, constants: list, cotangents: list) -> tuple[list, ...]:
+                pulled = with_pullback(function)(variables, constants, cotangents)
+                return *pulled, function(variables, constants)
+
+            return Program(pullback, (*self.example, self.example_cotangents), self.on_device)
+
+        compiled = program(self.function.function)
+        return compiled if compiled.jaxpr is not None else program(self.function.unjitted)
 
     @cached_property
     def widened_rule(self) -> Program | None:

@@ -14,7 +14,7 @@ from refgrad.certifier.program import Program
 from refgrad.certifier.subject import Subject, Traced, widened
 
 LARGE = 2**17  # elements, above which fewer cotangents are tried
-NUDGE = 2.0**-40  # a relative step that stays in one smooth piece, but that float64 resolves
+NUDGE = 2.0**-36  # a relative step that stays in one smooth piece, but that float64 resolves
 OUTPUT_GROUPS = 8
 
 

@@ -30,6 +30,7 @@ def findings(
         error = np.where(wrong[leaf.span], error, -1)
         row, offset = map(int, np.unravel_index(error.argmax(), error.shape))
         index, is_cotangent = leaf.index(leaf.start + offset), leaf.argnum is not None
+        tested = int(leaf.mask(wrong | ~np.isnan(expected[0])).sum()) if is_cotangent else mask.size
         yield Finding(
             check,
             cause if isinstance(cause, str) else cause(leaf),
@@ -41,7 +42,7 @@ def findings(
             expected=leaf.array(expected[row], is_cotangent)[index].item(),
             wrong=int(mask.sum()),
             size=mask.size,
-            where=location(mask),
+            where=location(mask) if tested == mask.size else f"of {tested} that were sampled",
             oracles=oracles(row, leaf.start + offset),
             picture=picture(mask),
         )
@@ -69,7 +70,7 @@ def location(mask: np.ndarray) -> str:
         unit = {1: ["element"], 2: ["row", "column"]}.get(mask.ndim)
         if unit and dense:
             return f"the last {unit[axis] if count == 1 else f'{count} {unit[axis]}s'}, {block}"
-    return f"{'the block' if dense else 'within'} {block}"
+    return f"{'all of' if dense else 'within'} {block}"
 
 
 def _extent(indices: np.ndarray, size: int) -> str | None:

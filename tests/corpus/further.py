@@ -460,6 +460,12 @@ def numpy_backward():
 
 
 @sound()
+def numpy_backward_right():
+    """The same, with the right sign."""
+    return unary(jnp.sin, lambda g, x: np.asarray(g) * np.cos(np.asarray(x))), (normal(1, 5),)
+
+
+@sound()
 def gradient_is_zero():
     """The true gradient vanishes, and the rule returns rounding noise."""
     softmax = unary(jax.nn.softmax, lambda g, x: softmax_bwd(g, jax.nn.softmax(x)))

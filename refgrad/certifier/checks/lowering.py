@@ -10,7 +10,7 @@ PLATFORMS = ("cuda", "rocm", "tpu")
 
 def check(trial: Trial) -> Certificate:
     subject = trial.subject
-    pullback = jax.jit(subject.pullback)
+    pullback = jax.jit(subject.rule.function)
     findings = []
     for platform in PLATFORMS:
         try:
