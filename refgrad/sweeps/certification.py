@@ -12,7 +12,7 @@ import jax
 
 from refgrad import certifier
 from refgrad.core import Case
-from refgrad.core.cases import Input
+from refgrad.core.cases import Input, Size
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
 from refgrad.sweeps.arguments import described, with_options
@@ -157,6 +157,8 @@ class _Text:
 
 
 def _symbolic(x: Any) -> Any:
+    if isinstance(x, Size):
+        return _Text(x.dimension)
     if not isinstance(x, Input):
         return x
     bounds = f"({','.join(map(str, x.domain.bounds))})" if x.domain.bounds else ""

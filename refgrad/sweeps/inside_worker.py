@@ -66,10 +66,12 @@ def perform(job: Job, code: str) -> tuple[Outcome, dict[str, str]]:
 
 
 def _origin(error: BaseException) -> str:
-    """The last frames of the error's first cause, without the layers that passed it on."""
-    first = traceback.TracebackException.from_exception(error, limit=-6)
+    """The last frames outside JAX of the error's first cause."""
+    first = traceback.TracebackException.from_exception(error)
     while first.__cause__ and first.__cause__.stack:
         first = first.__cause__
+    inside = Path(jax.__file__).parent
+    first.stack[:] = [f for f in first.stack if not Path(f.filename).is_relative_to(inside)][-4:]
     return "".join(first.format(chain=False))
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from refgrad.sweeps.cluster import ClusterPool
 from refgrad.sweeps.config import read_config
 from refgrad.sweeps.expansion import expand
 from refgrad.sweeps.merging import merge
+from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.runner import Shard
 from tests.sweeps.scripted import Scripted, arrivals, eventually
 
@@ -37,19 +39,22 @@ cases = 0
 """
 
 
+def local_cluster(n_workers):
+    return distributed.LocalCluster(
+        n_workers=n_workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        worker_dashboard_address="127.0.0.1:0",
+    )
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REFGRAD_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
-        with distributed.LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            worker_dashboard_address="127.0.0.1:0",
-            local_directory=str(tmp_path_factory.mktemp("dask")),
-        ) as cluster:
+        with local_cluster(n_workers=2) as cluster:
             yield cluster
 
 
@@ -63,6 +68,8 @@ def test_every_way_to_run_gives_the_same_results(sweep, tmp_path, cluster):
 
     alone = results(sweep(jobs, "one").records)
     assert [r[0] for r in alone.values()] == ["certified", "error", "refuted", "certified"]
+    raised = sweep(jobs[1:2], "raised").records[0]
+    assert 'kernels.py", line 7, in square' in raised.report
     assert results(sweep(jobs[::-1], "two", workers=2).records) == alone
     for index in range(3):
         sweep(jobs, f"shard{index}", shard=Shard(index, 3))
@@ -96,3 +103,16 @@ def test_a_cluster_outlives_crashes_hangs_and_a_killed_worker(sweep, tmp_path, c
     assert (held.verdict, crash.error, hang.error) == ("certified", "crashed", "timeout")
     assert {record.verdict for record in rest} == {"certified"}
     eventually(lambda: not any(map(psutil.pid_exists, arrivals(gate))))
+
+
+def test_losing_the_scheduler_is_a_message():
+    with local_cluster(n_workers=0) as empty:
+        notes = []
+        pool = ClusterPool(empty.scheduler_address, notes.append)
+        with ThreadPoolExecutor(1) as thread, contextlib.closing(pool):
+            running = thread.submit(list, pool.run([(Scripted(name="a"), "")]))
+            eventually(lambda: empty.scheduler.tasks)
+            empty.close()
+            with pytest.raises(UsageError, match="lost the cluster"):
+                running.result()
+    assert "no worker yet" in notes[0]
