@@ -1,5 +1,6 @@
 """The axes of a reduction, and sums along them."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ def count(x: Array | Shaped, axes: Axes, where: BoolArray | None) -> Array:
     dtype = jnp.finfo(x.dtype).dtype
     if where is None:
         return jnp.asarray(float(math.prod(x.shape[i] for i in axes)), dtype)
-    return jnp.sum(jnp.broadcast_to(where, x.shape), axes, keepdims=True).astype(dtype)
+    return tally(jnp.broadcast_to(jnp.asarray(where, bool), x.shape), axes).astype(dtype)
 
 
 def merged(x: Array, axes: Axes) -> tuple[Array, int]:
@@ -72,41 +73,56 @@ def unmerged(x: Array, shape: Sequence[int], axes: Axes) -> Array:
 def sums(terms: Sequence[Array], axes: Axes) -> list[Array]:
     """The sums of one or two arrays of one shape, with the axes kept.
 
-    On the CPU they take a single pass over whatever the terms are computed from.
+    On the CPU they take a single pass over whatever the terms are computed from. XLA hands a real
+    sum to a library, after storing any term that has another use or that the library cannot
+    compute. A complex sum stays in one fused loop, and carries two terms at once.
     """
 
     def separately(*terms: Array) -> list[Array]:
         return [jnp.sum(term, axes, keepdims=True) for term in terms]
 
-    x = terms[0]
-    if x.size < LARGE or not axes or x.dtype not in (jnp.float32, jnp.float64):
-        return separately(*terms)
-    axis = max(axes, key=lambda i: _foldable(x.shape, i))
-    fold = _foldable(x.shape, axis)
-    if fold < 4:
-        return separately(*terms)
-    return lax.platform_dependent(
-        *terms, cpu=lambda *terms: _folded_sums(terms, axes, axis, fold), default=separately
-    )
+    def together(*terms: Array) -> list[Array]:
+        # Stacked, so that the library's kernel for the last step does not take in what follows.
+        pairs = lax.complex(terms[0], terms[-1])
+        stacks = (jnp.stack([z.real, z.imag]) for z in _folded(pairs, axes))
+        totals = (jnp.sum(stack, [i + 1 for i in axes], keepdims=True) for stack in stacks)
+        return list(functools.reduce(jnp.add, totals))[: len(terms)]
+
+    if terms[0].dtype in (jnp.float32, jnp.float64) and _folding_pays(terms[0], axes):
+        return lax.platform_dependent(*terms, cpu=together, default=separately)
+    return separately(*terms)
 
 
-def _foldable(shape: Sequence[int], axis: int) -> int:
+def tally(mask: Array, axes: Axes) -> Array:
+    """How many entries along `axes` are true, with the axes kept."""
+
+    def plainly(mask: Array) -> Array:
+        return jnp.sum(mask, axes, keepdims=True, dtype=jnp.int32)
+
+    def by_folding(mask: Array) -> Array:
+        return functools.reduce(jnp.add, map(plainly, _folded(mask.astype(jnp.int16), axes)))
+
+    if _folding_pays(mask, axes):
+        return lax.platform_dependent(mask, cpu=by_folding, default=plainly)
+    return plainly(mask)
+
+
+def _folding_pays(x: Array, axes: Axes) -> bool:
+    return x.size >= LARGE and any(_fold(x.shape, axis) >= FOLD // 2 for axis in axes)
+
+
+def _fold(shape: Sequence[int], axis: int) -> int:
     """How many slices of `axis` to add at once, each long enough to fill a vector."""
     most = min(FOLD, shape[axis], math.prod(shape[axis:]) // LANES)
     return next((n for n in range(most, most // 2, -1) if shape[axis] % n == 0), most)
 
 
-def _folded_sums(terms: Sequence[Array], axes: Axes, axis: int, fold: int) -> list[Array]:
-    # XLA hands a real sum to a library that first stores any term it cannot compute itself, or
-    # that has another use. A complex sum stays in one fused loop, and carries two terms at once.
-    z = lax.complex(terms[0], terms[-1])
-    whole = z.shape[axis] // fold * fold
-    slices = lax.slice_in_dim(z, 0, whole, axis=axis)
-    slices = slices.reshape(*z.shape[:axis], fold, -1, *z.shape[axis + 1 :])
-    partial = [slices.sum(axis)]
-    if whole < z.shape[axis]:
-        partial.append(lax.slice_in_dim(z, whole, None, axis=axis))
-    # Stacked, so that the library's kernel for the last step does not take in what uses the sums.
-    stacked = [jnp.stack([p.real, p.imag]) for p in partial]
-    totals = sum(jnp.sum(p, [i + 1 for i in axes], keepdims=True) for p in stacked)
-    return list(totals)[: len(terms)]
+def _folded(x: Array, axes: Axes) -> list[Array]:
+    """Smaller arrays that together have the same sum along `axes`."""
+    axis = max(axes, key=lambda i: _fold(x.shape, i))
+    fold = _fold(x.shape, axis)
+    whole = x.shape[axis] // fold * fold
+    slices = lax.slice_in_dim(x, 0, whole, axis=axis)
+    slices = slices.reshape(*x.shape[:axis], fold, -1, *x.shape[axis + 1 :])
+    rest = [lax.slice_in_dim(x, whole, None, axis=axis)] if whole < x.shape[axis] else []
+    return [slices.sum(axis, x.dtype), *rest]

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refgrad.core import Axis, BoolArray, Shaped, accumulator
 from refgrad.core.dtypes import converted
-from refgrad.ops.support.axes import axes_of, axis_index, kept_shape, merged, sums
+from refgrad.ops.support.axes import axes_of, axis_index, kept_shape, merged, tally
 from refgrad.ops.support.exponentials import masked
 from refgrad.ops.support.scaling import log_magnitude, moderate, scaled
 
@@ -87,7 +87,7 @@ def running_product(
 ) -> tuple[Array, Array]:
     """The running product, and whether the plain product of every run of entries is accurate."""
     plain = cumprod(x, axis)
-    (extremes,) = sums([jnp.float32(~moderate(plain))], axes_of(None, x.ndim))
+    extremes = tally(~moderate(plain), axes_of(None, x.ndim))
     # A product that never grows cannot come back from an underflow.
     in_range = lax.cond(
         jnp.all(extremes == 0),

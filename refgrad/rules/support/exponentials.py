@@ -12,19 +12,15 @@ from refgrad.ops.support.exponentials import masked
 
 
 def balanced(cotangent: Array, p: Array, axis: Axis) -> Array:
-    """A cotangent of logits that sums to 0, with a dominant entry's part taken from the others.
+    """A cotangent of logits, with the digits restored that `1 - p` cancels at a dominant entry.
 
-    Its own formula holds `1 - p`, which cancels.
+    The exact cotangent sums to 0, so the sum of this one is its error, which is spread like `p`.
     """
-    dominant = jnp.floor(p + 0.25)
-    others = cotangent - dominant * cotangent
-    return others - dominant * jnp.sum(others, axis, keepdims=True)
+    return cotangent - p * jnp.sum(cotangent, axis, keepdims=True)
 
 
 def softmax_cotangent(g: Array, p: Array, axis: Axis = -1) -> Array:
-    """`p * (g - sum(p * g))`. It sums to 0, so its computed sum is what the inner one lost."""
-    cotangent = p * (g - jnp.sum(p * g, axis, keepdims=True))
-    return cotangent - p * jnp.sum(cotangent, axis, keepdims=True)
+    return balanced(p * (g - jnp.sum(p * g, axis, keepdims=True)), p, axis)
 
 
 def log_softmax_cotangent(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.core import Axis, BoolArray
-from refgrad.ops.support.axes import Axes, axes_of, kept, sums
+from refgrad.ops.support.axes import Axes, axes_of, kept, tally
 from refgrad.ops.support.exponentials import nonzero
 from refgrad.ops.support.norms import extreme
 
@@ -29,10 +29,10 @@ def shared(
         return (x.astype(value.dtype) == value) | jnp.isnan(value)
 
     winners = tied(x) if where is None else tied(x) & jnp.asarray(where, bool)
-    (ties,) = sums([winners.astype(value.real.dtype)], axes_of(axis, x.ndim))
+    ties = tally(winners, axes_of(axis, x.ndim))
     if initial is not None:
         ties += tied(initial)
-    share = g / jnp.where(jnp.isnan(value), jnp.nan, nonzero(ties))
+    share = jnp.where(jnp.isnan(value), jnp.nan, 1) * g / nonzero(ties).astype(g.dtype)
     dinitial = None if initial is None else jnp.where(tied(initial), share, 0)
     return jnp.where(winners, share, 0), dinitial
 

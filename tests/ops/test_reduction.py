@@ -1,0 +1,181 @@
+"""Reductions at kinks, under masks, and where squares and products leave the range."""
+
+import math
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import refgrad
+
+
+def value_and_gradient(function, *args, argnums=0):
+    def total(*args):
+        y = function(*args)
+        return y.sum(), y
+
+    gradient, y = jax.jit(jax.grad(total, argnums, has_aux=True))(*map(jnp.float32, args))
+    return y, gradient
+
+
+def gradient(function, *args, argnums=0):
+    return value_and_gradient(function, *args, argnums=argnums)[1]
+
+
+def draw(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def test_initial_shares_a_tie_evenly():
+    got = gradient(lambda x, i: refgrad.min(x, initial=i), [1, 2, 1], 1, argnums=(0, 1))
+    np.testing.assert_allclose(np.append(*got), np.array([1, 0, 1, 1]) / 3, rtol=1e-6)
+
+
+def test_many_ties_share_evenly():
+    x = np.round(draw(37, 131)).clip(-1, 1)
+    expected = (x == 1) / (x == 1).sum(1, keepdims=True)
+    np.testing.assert_allclose(gradient(lambda x: refgrad.max(x, 1), x), expected, rtol=1e-6)
+
+
+def test_ties_share_a_median():
+    np.testing.assert_array_equal(gradient(refgrad.median, [1, 2, 1, 5]), [0.25, 0.5, 0.25, 0])
+
+
+@pytest.mark.parametrize("name", ["max", "min", "median", "var", "std", "norm", "logsumexp"])
+def test_a_nan_propagates(name):
+    y, dx = value_and_gradient(getattr(refgrad, name), [1, np.nan, 2])
+    assert np.isnan(y)
+    assert np.isnan(dx[1])
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "var", "std", "max", "prod", "logsumexp"])
+def test_masked_entries_have_no_gradient(name):
+    options = {"initial": -np.inf} if name == "max" else {}
+    x = np.float32([[np.nan, 1, 2], [np.inf, 3, 4]])
+    where = np.array([[False, False, False], [False, True, True]])
+    reduce = getattr(refgrad, name)
+    dx = gradient(lambda x: reduce(x, axis=1, where=where, **options), x)
+    np.testing.assert_array_equal(dx[~where], 0)
+    np.testing.assert_allclose(dx[where], gradient(getattr(jnp, name, jax.nn.logsumexp), [3, 4]))
+
+
+@pytest.mark.parametrize("rows", [2, 64], ids=["small", "large"])
+def test_spreads_and_norms_across_the_range(rows):
+    noise = draw(rows, 70)
+    run = jax.jit(
+        lambda x: [
+            value_and_gradient(lambda x, f=f: f(x, axis=1), x)
+            for f in (refgrad.std, refgrad.norm, refgrad.var)
+        ]
+    )
+    outlier = noise + np.float32(1e6) * (np.arange(70) == 0)
+    for x in noise, noise + 1.5, noise + 1e6, outlier, noise * 1e-30, noise * 1e25, noise * 2e37:
+        wide = x.astype(float)
+        deviations, std = wide - wide.mean(1, keepdims=True), wide.std(1)
+        norm = np.linalg.norm(wide, axis=1)
+        truths = [
+            (std, deviations / (70 * std[:, None])),
+            (norm, wide / norm[:, None]),
+            (np.where(std > 1e20, np.inf, std**2).round(40), deviations / 35),
+        ]
+        for (y, dx), (value, slope) in zip(run(x), truths):
+            np.testing.assert_allclose(y, value, rtol=2e-6)
+            np.testing.assert_allclose(dx, slope, rtol=2e-6, atol=3e-7 * np.abs(slope).max())
+
+
+@pytest.mark.parametrize("shape", [(4, 7), (4, 1031)])
+def test_std_is_flat_at_any_constant(shape):
+    x = np.broadcast_to(np.float32([[0.1], [1e-30], [3e38], [0]]), shape)
+    for result in value_and_gradient(lambda x: refgrad.std(x, 1), x):
+        np.testing.assert_array_equal(result, 0)
+
+
+@pytest.mark.parametrize("order", [3, 0.5, -2])
+def test_power_norms_do_not_depend_on_scale(order):
+    x = np.array([3.0, -4.0, 1.0])
+    norm = np.linalg.norm(x, order)
+    scales = np.array([[1e-25], [1e25]])
+    y, dx = value_and_gradient(lambda x: refgrad.norm(x, order, axis=1), x * scales)
+    np.testing.assert_allclose(y, norm * scales[:, 0], rtol=2e-6)
+    np.testing.assert_allclose(dx, [np.sign(x) * (abs(x) / norm) ** (order - 1)] * 2, rtol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [(3, 0), (3, 3), (3, np.inf), (3, -1), ((2, 3), 1), ((2, 3), 2), ((2, 3), "nuc")],
+)
+def test_every_norm_is_flat_at_zero(shape, order):
+    for result in value_and_gradient(lambda x: refgrad.norm(x, order), np.zeros(shape)):
+        np.testing.assert_array_equal(result, 0)
+
+
+def test_products_are_exact_across_the_range():
+    run = jax.jit(lambda x: value_and_gradient(refgrad.prod, x))
+    for x in np.float32(
+        [
+            [1e30, 1e30, 1e-30, -1e-25],
+            [1e-30, 1e-30, 1e30, 1e25],
+            [1e-25, 1e-25, 1e20, 2.0],
+            [1e-20, 1e-20, 3e-5, 2.0],
+            [1e25, 1e25, 0.0, 1e-30],
+            [1e-18, 1e-18, 1.0, 0.5],
+        ]
+    ):
+        factors = [Fraction(float(factor)) for factor in x]
+        partials = [math.prod(factors[:i] + factors[i + 1 :]) for i in range(4)]
+        for got, expected in zip(run(x), (math.prod(factors), partials)):
+            np.testing.assert_allclose(got, np.array(expected, float), rtol=1e-6, atol=1.2e-38)
+
+
+def test_a_long_product_comes_back_into_range():
+    x = np.tile(np.repeat([0.5, 2.0], 300), (8, 1))
+    y, dx = value_and_gradient(lambda x: refgrad.prod(x, 1), x)
+    np.testing.assert_array_equal(y, 1)
+    np.testing.assert_array_equal(dx, 1 / x)
+
+
+def test_a_zero_cotangent_hides_a_partial_that_overflows():
+    dx = gradient(lambda x: refgrad.prod(x, 1)[1], [[1e-30, 1e30, 1e30], [1, 2, 3]])
+    np.testing.assert_allclose(dx, [[0, 0, 0], [6, 3, 2]], rtol=1e-6)
+
+
+def test_the_hessian_of_a_product_at_two_zeros():
+    hessian = jax.jit(jax.hessian(refgrad.prod))(jnp.array([0.0, 3.0, 0.0]))
+    np.testing.assert_array_equal(hessian, [[0, 0, 3], [0, 0, 0], [3, 0, 0]])
+
+
+def test_a_zero_coefficient_has_a_slope_and_sets_no_scale():
+    def function(a, b):
+        return refgrad.logsumexp(a, b=b)
+
+    y, (da, db) = value_and_gradient(function, [0, 1, 200], [2, 0, 0], argnums=(0, 1))
+    np.testing.assert_allclose([y, *da, *db[:2]], [math.log(2), 1, 0, 0, 0.5, math.e / 2], 1e-6)
+
+
+def test_weights_at_a_large_mean():
+    dw = gradient(lambda w: refgrad.average(np.float32([0, 1, 3]) + 1e6, weights=w), [1, 1, 1])
+    np.testing.assert_allclose(dw, np.array([-4, -1, 5]) / 9, rtol=1e-6)
+
+
+def test_half_precision_sums_do_not_stall():
+    x = jnp.ones(1000, jnp.bfloat16)
+    dinitial = jax.grad(lambda i: refgrad.sum(x[None], 0, initial=i).sum())(x[0])
+    assert dinitial == 1000
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: refgrad.var(x, ddof=1, correction=1), "var: give ddof or correction"),
+        (lambda x: refgrad.std(x, dtype=jnp.int32), "std: dtype must be a float"),
+        (lambda x: refgrad.prod(x, axis=2), "prod: axis 2 is out of bounds"),
+        (lambda x: refgrad.norm(x, 3), "norm: 3 is not an order of a matrix norm"),
+        (lambda x: refgrad.norm(x, "nuc", axis=0), "not an order of a vector norm"),
+        (lambda x: refgrad.norm(x[None], 1), "one axis for vectors or two for matrices"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(jnp.ones((3, 4)))
