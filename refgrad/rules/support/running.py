@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from refgrad.ops.support.exponentials import nonzero
 from refgrad.ops.support.products import last, levelled, shifted
-from refgrad.ops.support.scaling import scaled
+from refgrad.ops.support.scaling import log_magnitude, power_of_two, scaled
 from refgrad.rules.support.scans import cumextreme, cumprod, cumsum, recurrence
 
 ZERO_EXPONENT = -4096  # stands for log2(0), below that of every float
@@ -17,8 +17,8 @@ def product_cotangent(g: Array, x: Array, product: Array, in_range: Array, axis:
     """`g` times the product of all the other entries."""
 
     def by_division() -> Array:
-        # The root keeps both g * product and product / x from leaving the range.
-        root = jnp.sqrt(jnp.abs(lax.stop_gradient(product)))
+        # Splitting off a rough root keeps both g * product and product / x within range.
+        root = power_of_two(log_magnitude(product) / 2, x.dtype)
         return g * (product / root) / x * root
 
     def by_multiplication() -> Array:
