@@ -31,9 +31,9 @@ from refgrad.ops.support.spectra import phases, pseudo_inverse, singular_factors
 SINGLE_OR_DOUBLE = ("float32", "float64", "complex64", "complex128")
 
 
-def _twin(find: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-    """Looks its function up when it is called, since `jax.scipy.linalg` is slow to import."""
-    return in_float32(lambda *args, **options: find()(*args, **options))
+def _scipy(name: str) -> Callable[..., Any]:
+    """A twin that is looked up when it is called, since `jax.scipy.linalg` is slow to import."""
+    return in_float32(lambda *args, **options: getattr(jax.scipy.linalg, name)(*args, **options))
 
 
 @op(
@@ -47,6 +47,7 @@ def _twin(find: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.inv),
 )
+@in_float32
 def inv(a: ArrayLike) -> Array:
     """The inverse of each matrix. It is not finite at a singular one."""
     a = square_matrices(a)
@@ -68,6 +69,7 @@ def inv(a: ArrayLike) -> Array:
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.solve),
 )
+@in_float32
 def solve(a: ArrayLike, b: ArrayLike) -> Array:
     """The `x` with `a @ x = b`.
 
@@ -88,8 +90,9 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
         case(DOMINANT("n n"), REALS("n 0")),
     ],
     dtypes=INEXACT,
-    twin=_twin(lambda: jax.scipy.linalg.solve_triangular),
+    twin=_scipy("solve_triangular"),
 )
+@in_float32
 def solve_triangular(
     a: ArrayLike,
     b: ArrayLike,
@@ -120,6 +123,7 @@ def solve_triangular(
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.cholesky),
 )
+@in_float32
 def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
     """The lower triangle `L` with `L @ L^H = a`, or `L^H` if `upper`.
 
@@ -145,6 +149,7 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.det),
 )
+@in_float32
 def det(a: ArrayLike) -> Array:
     """The determinant.
 
@@ -166,6 +171,7 @@ def det(a: ArrayLike) -> Array:
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.slogdet),
 )
+@in_float32
 def slogdet(a: ArrayLike, *, method: str | None = None) -> tuple[Array, Array]:
     """`(sign, logabsdet)`, with `det(a) = sign * exp(logabsdet)`.
 
@@ -188,6 +194,7 @@ def slogdet(a: ArrayLike, *, method: str | None = None) -> tuple[Array, Array]:
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.qr),
 )
+@in_float32
 def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     """`(Q, R)` with `a = Q @ R`, orthonormal columns in `Q` and `R` upper triangular.
 
@@ -209,8 +216,9 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
         case(PIVOTED("161 170"), permute_l=True).only("float32"),
     ],
     dtypes=INEXACT,
-    twin=_twin(lambda: jax.scipy.linalg.lu),
+    twin=_scipy("lu"),
 )
+@in_float32
 def lu(
     a: ArrayLike, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Array, ...]:
@@ -233,8 +241,8 @@ def lu(
         case(REALS("0 n n")),
     ],
     dtypes=INEXACT,
-    twin=_twin(lambda: eigh),  # type: ignore[has-type]
 )
+@in_float32
 def eigh(
     a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True, *, canonical: bool = False
 ) -> tuple[Array, Array]:
@@ -266,6 +274,7 @@ def eigh(
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.eigvalsh),
 )
+@in_float32
 def eigvalsh(a: ArrayLike, UPLO: str | None = "L", *, symmetrize_input: bool = True) -> Array:
     """The eigenvalues of the Hermitian part of `a`, in ascending order.
 
@@ -288,8 +297,8 @@ def eigvalsh(a: ArrayLike, UPLO: str | None = "L", *, symmetrize_input: bool = T
         case(REALS("0 m n"), full_matrices=False),
     ],
     dtypes=INEXACT,
-    twin=_twin(lambda: svd),  # type: ignore[has-type]
 )
+@in_float32
 def svd(
     a: ArrayLike,
     full_matrices: bool = True,
@@ -327,6 +336,7 @@ def svd(
     dtypes=INEXACT,
     twin=in_float32(jnp.linalg.svdvals),
 )
+@in_float32
 def svdvals(x: ArrayLike, /) -> Array:
     """The singular values, in descending order. One that is exactly zero has slope 0."""
     return jnp.linalg.svdvals(matrices(x))
@@ -346,6 +356,7 @@ def svdvals(x: ArrayLike, /) -> Array:
     twin=in_float32(jnp.linalg.pinv),
     promote=False,
 )
+@in_float32
 def pinv(
     a: ArrayLike,
     rtol: ArrayLike | None = None,
@@ -371,8 +382,9 @@ def pinv(
         case(REALS("0 n n")),
     ],
     dtypes=INEXACT,
-    twin=_twin(lambda: jax.scipy.linalg.expm),
+    twin=_scipy("expm"),
 )
+@in_float32
 def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 16) -> Array:
     """The matrix exponential, `I + A + A @ A / 2 + ...`.
 

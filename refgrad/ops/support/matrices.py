@@ -2,13 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from refgrad.core import Array, ArrayLike, inexact, widened
+from refgrad.core import Array, ArrayLike, accumulator, inexact, widened
+from refgrad.core.partition import partition
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 LU = tuple[Array, Array, Array]  # the packed triangles, LAPACK's row swaps, and the rows' order
 
@@ -125,14 +129,16 @@ def unpacked(factors: Array, order: Array, permute_l: bool) -> tuple[Array, ...]
     return jax.nn.one_hot(order, order.shape[-1], dtype=factors.real.dtype, axis=-2), lower, upper
 
 
-def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as a JAX user must call it on half types, for which JAX has no factorisations."""
+def in_float32(function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, also for half types, in which JAX has no factorisations."""
 
     @functools.wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        narrow = jnp.result_type(*(x for x in args if hasattr(x, "dtype")))
-        result = function(*(widened(x) if hasattr(x, "dtype") else x for x in args), **kwargs)
-        half = jnp.issubdtype(narrow, jnp.floating) and narrow.itemsize < 4
-        return jax.tree.map(lambda y: y.astype(narrow), result) if half else result
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        arrays, rebuild = partition((args, kwargs))
+        dtype = jnp.result_type(bool, *arrays)
+        if accumulator(dtype) == dtype:
+            return function(*args, **kwargs)
+        wide_args, wide_kwargs = rebuild([widened(x) for x in arrays])
+        return jax.tree.map(lambda y: y.astype(dtype), function(*wide_args, **wide_kwargs))
 
     return wrapped
