@@ -30,7 +30,7 @@ from refgrad.core import (
 )
 from refgrad.ops.support import sigmoids
 
-TIED = case(TIES("m n"), TIES("n")).only(*FLOATS)
+TIED = case(TIES("m n"), TIES("n"))
 MIXED = case(REALS("m n").astype("real"), NONZERO("n")).only("complex64", "complex128")
 
 
@@ -100,13 +100,13 @@ def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return jnp.power(x1, x2)
 
 
-@op(broadcasts(REALS, REALS, TIED), dtypes=INEXACT, widen=False)
+@op(broadcasts(REALS, REALS, TIED), widen=False)
 def maximum(x: ArrayLike, y: ArrayLike, /) -> Array:
     """The larger of `x` and `y`. A tie splits the gradient evenly."""
     return jnp.maximum(x, y)
 
 
-@op(_pairs(REALS, REALS, TIED), dtypes=INEXACT, widen=False)
+@op(_pairs(REALS, REALS, TIED), widen=False)
 def minimum(x: ArrayLike, y: ArrayLike, /) -> Array:
     """The smaller of `x` and `y`. A tie splits the gradient evenly."""
     return jnp.minimum(x, y)
@@ -197,17 +197,13 @@ def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     Equal operands share the gradient evenly, however large. An operand of `-inf` is masked, and
     gets gradient 0 even if the other is `-inf` too.
     """
-    x1, x2 = _inexact_pair(x1, x2)
-    return jnp.logaddexp(x1, x2) if jnp.iscomplexobj(x1) else sigmoids.logaddexp(x1, x2)
+    return sigmoids.logaddexp(*_inexact_pair(x1, x2))
 
 
 @op(_pairs(REALS, REALS, EQUAL), dtypes=INEXACT, twin=jnp.logaddexp2)
 def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`log2(2**x1 + 2**x2)`, with the conventions of `logaddexp`."""
-    x1, x2 = _inexact_pair(x1, x2)
-    if jnp.iscomplexobj(x1):
-        return jnp.logaddexp2(x1, x2)
-    return sigmoids.logaddexp(x1, x2, math.log(2))
+    return sigmoids.logaddexp(*_inexact_pair(x1, x2), math.log(2))
 
 
 @op(_pairs(NONZERO, NONZERO, case(TIES("m n"), NONZERO("n"))), widen=False)
@@ -217,4 +213,5 @@ def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 
 def _inexact_pair(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
+    """Both in their common float type: `where` promotes them and keeps a weak type weak."""
     return inexact(jnp.where(True, x, y)), inexact(jnp.where(False, x, y))

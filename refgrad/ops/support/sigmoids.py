@@ -5,6 +5,8 @@ smooth function, so derivatives of any order are right at 0 too. Each quotient i
 XLA on the CPU writes out to memory any that is used twice.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -60,11 +62,18 @@ def lead(x: Array, y: Array) -> Array:
 
 
 def logaddexp(x: Array, y: Array, unit: float = 1.0) -> Array:
-    """`log(exp(unit * x) + exp(unit * y)) / unit`, for real `x` and `y`."""
-    return jnp.where(x > y, x, y) + jnp.log1p(decay(unit * lead(x, y))) / unit
+    """`log(exp(unit * x) + exp(unit * y)) / unit`."""
+    larger = jnp.where(x.real > y.real, x, y)
+    return _principal(larger + jnp.log1p(decay(unit * lead(x, y))) / unit, unit)
 
 
 def softplus(x: Array) -> Array:
-    if jnp.iscomplexobj(x):
-        return jnp.logaddexp(x, 0)
-    return jnp.where(x > 0, x, 0) + jnp.log1p(decay(x))
+    return _principal(jnp.where(x.real > 0, x, 0) + jnp.log1p(decay(x)))
+
+
+def _principal(log: Array, unit: float = 1.0) -> Array:
+    """A logarithm, moved to its principal branch if it is complex."""
+    if not jnp.iscomplexobj(log):
+        return log
+    turn = 2 * math.pi / unit
+    return log - 1j * turn * jnp.round(log.imag / turn)
