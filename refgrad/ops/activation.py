@@ -145,7 +145,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     With `approximate`, that function is `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`.
     Neither form cancels in the left tail, and both are 0 at `-inf`.
     """
-    x = inexact(x)
+    x = jnp.asarray(x, inexact(x).dtype)  # strongly typed, as in JAX
     if approximate:
         return sigmoids.gated(x, gelu_rate(x))
     return jnp.maximum(x, -sigmoids.SATURATED) / 2 * jax.lax.erfc(x * -math.sqrt(0.5))
@@ -170,7 +170,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
 @op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.softplus)
 def softplus(x: ArrayLike) -> Array:
     """`log(1 + exp(x))`, without overflow."""
-    return sigmoids.softplus(inexact(x))
+    return sigmoids.softplus(inexact(jnp.add(x, 0)))  # promotes as `logaddexp(x, 0)` does
 
 
 @op(pointwise(NONZERO, _kinks(0.0, 30.0)), dtypes=INEXACT, twin=jax.nn.soft_sign)

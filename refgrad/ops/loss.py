@@ -24,6 +24,7 @@ from refgrad.core import (
     integers,
     op,
     values,
+    widened,
 )
 from refgrad.ops.support import alignments, exponentials, sigmoids, vocabulary
 from refgrad.ops.support import labels as labelled
@@ -300,9 +301,9 @@ def ctc_loss(
     where its frame or label is to be skipped; padded labels must come last. A padded frame gets
     gradient 0. `log_epsilon` stands for the logarithm of 0, so labels that cannot fit their frames
     cost about `-log_epsilon`. If logits of `-inf` rule out every path, the loss is `inf` and the
-    gradient 0.
+    gradient 0. The loss of half-precision logits is float32.
     """
-    logits = _floats(logits)
+    logits = widened(_floats(logits))
     lattice = alignments.lattice_of(
         logits, logit_paddings, labels, label_paddings, blank_id, log_epsilon
     )
