@@ -1,0 +1,1 @@
+"""Times rules beside plain autodiff and PyTorch."""

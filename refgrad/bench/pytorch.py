@@ -1,0 +1,43 @@
+"""PyTorch's forward plus backward pass for an op of the catalogue, on the CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from refgrad.core.dtypes import is_inexact
+from refgrad.core.partition import partition
+from refgrad.peers.torch import FUNCTIONS
+
+
+def training_step(name: str, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """`None` if PyTorch lacks the op, an option or the dtype."""
+    arrays, rebuild = partition((args, kwargs))
+    tensors = [_tensor(x) for x in arrays]
+    args, kwargs = rebuild(tensors)
+
+    def forward() -> list[Any]:
+        results = FUNCTIONS[name](*args, **kwargs)
+        results = results if isinstance(results, list | tuple) else [results]
+        return [y for y in results if y.requires_grad]
+
+    def step() -> Any:
+        variables = [x for x in tensors if x.requires_grad]
+        return torch.autograd.grad(forward(), variables, cotangents, allow_unused=True)
+
+    if name not in FUNCTIONS or jax.default_backend() != "cpu":
+        return None
+    try:
+        cotangents = [torch.randn_like(y) for y in forward()]
+        step()
+    except RuntimeError:  # NotImplementedError is one
+        return None
+    return step if cotangents else None
+
+
+def _tensor(x: np.ndarray) -> Any:
+    if x.dtype.name == "bfloat16":  # which NumPy knows only as an extension
+        return torch.tensor(x.astype(np.float32), dtype=torch.bfloat16, requires_grad=True)
+    return torch.tensor(x, requires_grad=is_inexact(x))
