@@ -36,7 +36,7 @@ class Result:
 
 
 def large_cases(rule: Rule, dtype: str, untuned: int | None = None) -> Iterator[tuple[str, Case]]:
-    """The op's benchmark cases. With a seed, each size above 8 is redrawn within a factor of 1.4."""
+    """The op's benchmark cases. A seed redraws each size above 8, within a factor of 1.4."""
     for case in rule.op.cases_for(dtype):
         for label, sizes in case.benchmarks.items():
             if untuned is not None:

@@ -11,7 +11,7 @@ BURST = 0.02  # seconds; long enough for another library's idle threads to stop 
 
 
 def interleaved(calls: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
-    """Each call's least time in seconds. They take turns, so that all meet the same disturbances."""
+    """Each call's least time in seconds. They take turns, to meet the same disturbances."""
     for call in calls.values():
         _seconds(call)
     least = dict.fromkeys(calls, float("inf"))

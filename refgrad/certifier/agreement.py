@@ -5,8 +5,7 @@ import numpy as np
 from refgrad.certifier import witness
 from refgrad.certifier.certificate import Certificate
 from refgrad.certifier.comparison import ULPS, array_ulps
-from refgrad.certifier.layout import Vector, Vectors, scale_of
-from refgrad.certifier.rounding import scatter
+from refgrad.certifier.layout import Vector, scale_of
 from refgrad.certifier.trial import Trial
 
 
@@ -27,17 +26,9 @@ def agreement(
         tolerance = array_ulps(trial.subject.eps) * scale + trial.floor + floor
         wrong &= ~(np.abs(got - expected) <= tolerance)
         if recompiled and wrong.any():
-            wrong &= ~(np.abs(got - expected) <= tolerance + ULPS * _unsteadiness(trial))
+            wrong &= ~(
+                np.abs(got - expected)
+                <= tolerance + ULPS * trial.inputs.largest(trial.unsteadiness)
+            )
     found = witness.findings(check, trial.inputs, wrong, got[None], expected[None], cause)
     return Certificate(tuple(found))
-
-
-def _unsteadiness(trial: Trial) -> Vector:
-    """How much each array's gradient moves when the inputs move by an ulp."""
-    cotangents = trial.cotangent_arrays(trial.cotangents[0])
-
-    def change(x: Vector) -> Vectors:
-        _, gradient, _ = trial.subject.rule(trial.inputs.narrowed(x), trial.constants, cotangents)
-        return trial.inputs.pack(gradient, dual=True)[None] - trial.got[0]
-
-    return trial.inputs.largest(scatter(trial, change, trial.subject.eps))

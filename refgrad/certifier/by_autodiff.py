@@ -15,7 +15,8 @@ QUICK_STEP = 2.0**-20
 AGREEMENT = 1e-6
 
 
-def judge(comparison: Comparison) -> None:
+def judge(comparison: Comparison, thorough: bool = False) -> None:
+    """If `thorough`, conditioning and kinks are measured even where the rule needs no excuse."""
     trial, cotangents = comparison.trial, comparison.cotangents
     truth = trial.subject.truth
     everything = np.ones(trial.inputs.size, bool)
@@ -30,7 +31,7 @@ def judge(comparison: Comparison) -> None:
     confirmed = _quickly_confirmed(trial, differences, centre)
     if confirmed:
         comparison.oracles.add(DIFFERENCES)
-        if np.all(comparison.error() <= comparison.tolerance):
+        if not thorough and np.all(comparison.error() <= comparison.tolerance):
             return
 
     untrusted = _look_around(comparison, centre)
@@ -50,6 +51,14 @@ def judge(comparison: Comparison) -> None:
     comparison.wrong = rounding.unexplained(comparison, failing & ~comparison.undecided)
     if untrusted.any():
         by_differences.judge(comparison, untrusted, "it is NaN or inconsistent here")
+
+
+def sensitivity(comparison: Comparison) -> Vector:
+    """Roughly what `_look_around` allows for conditioning, from a single evaluation."""
+    trial, oracle = comparison.trial, comparison.trial.subject.truth.autodiff
+    assert oracle is not None
+    nudged = trial.gradients(oracle, comparison.cotangents[:1], trial.x + NUDGE * trial.direction())
+    return 2 * ULPS * trial.subject.eps / NUDGE * scale_of(nudged - comparison.expected[:1])
 
 
 def _directions(trial: Trial, moving: Vector | bool = True) -> list[tuple[slice, Vector]]:

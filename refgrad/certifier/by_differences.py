@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from refgrad.certifier.comparison import DIFFERENCES, Comparison, array_ulps
+from refgrad.certifier.comparison import DIFFERENCES, GROSS, ULPS, Comparison, array_ulps
 from refgrad.certifier.differences import Differences, Slope, spread
 from refgrad.certifier.layout import Leaf, Vector, largest, scale_of
 
@@ -36,6 +36,7 @@ class _Judge:
         self.proven = False  # once the rule is known to be wrong, what is left is to say where
         self.scale = largest(self.got[:, leaf.span])
         self.ulps = float(array_ulps(trial.subject.eps[leaf.start]))
+        self.rounding = trial.floor + np.minimum(ULPS * trial.unsteadiness, GROSS * self.scale)
         self.precision = max(self.ulps, differences.eps**0.5)
         # Powers of two, so that every step is exact in the user's dtype.
         self.own = np.exp2(np.floor(np.log2(trial.steps)))
@@ -104,7 +105,7 @@ class _Judge:
     def measure(self, direction: Vector) -> tuple[Slope, Vector, Vector]:
         """The slope, the rule's own rounding, and under which cotangents the two disagree."""
         claim, size = self.got @ direction, spread(self.got, direction)
-        slack = self.ulps * size + self.trial.floor @ np.abs(direction)
+        slack = self.ulps * size + spread(self.rounding[None], direction)
         wanted = np.minimum(self.precision * size.max(), self.scale * largest(direction) / 64)
         slope = self.differences.slope(direction, claim, wanted, hasty=self.proven)
         disagree = slope.contradicts(claim, slack)

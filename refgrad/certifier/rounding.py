@@ -26,6 +26,20 @@ def unexplained(comparison: Comparison, failing: Vector) -> Vector:
     return _Rounding(comparison).unexplained(failing) if failing.any() else failing
 
 
+def negligible(trial: Trial, scale: Vector) -> Vector:
+    """An error that is lost beside its array's largest element, and small even beside its own."""
+    eps = trial.subject.eps
+    return np.minimum(array_ulps(eps) * trial.inputs.largest(scale), np.sqrt(eps) * scale)
+
+
+def allowance(comparison: Comparison) -> Vector:
+    """The error that another sound rule might make, given that this one is certified."""
+    measured = _Rounding(comparison)
+    return np.maximum(
+        comparison.tolerance + measured.negligible + measured.simulated(), measured.error
+    )
+
+
 def scatter(trial: Trial, evaluate: Callable[[Vector], Vectors], size: Vector | float) -> Vector:
     """How far `evaluate`, an error, strays from 0 as the inputs move by a relative `size`."""
     moves = (size * np.where(trial.x, trial.direction(), 0) for _ in range(SAMPLES))
@@ -49,19 +63,19 @@ class _Rounding:
         self.error = comparison.error()
         self.scale = scale_of(comparison.expected)
         self.array_scale = self.trial.inputs.largest(self.scale)
+        self.negligible = negligible(self.trial, self.scale)
 
     def unexplained(self, failing: Vector) -> Vector:
-        comparison, eps = self.comparison, self.subject.eps
-        invisible = self.error <= array_ulps(eps) * self.array_scale
-        failing = failing & ~(invisible & (self.error <= np.sqrt(eps) * self.scale))
+        comparison = self.comparison
+        failing = failing & (self.error > self.negligible)
         if not failing.any():
             return failing
 
         right = self._formula_is_right(failing)
-        imprecise = failing & right & ~invisible
-        for allowance in (self._conditioning, self._simulated, self._plain_autodiff):
+        imprecise = failing & right & (self.error > array_ulps(self.subject.eps) * self.array_scale)
+        for excuse in (self._conditioning, self.simulated, self._plain_autodiff):
             if imprecise.any():
-                imprecise &= self.error > comparison.tolerance + allowance()
+                imprecise &= self.error > comparison.tolerance + excuse()
         if self.subject.widened_rule:
             comparison.imprecise = imprecise
         return (failing & ~right) | imprecise
@@ -122,7 +136,7 @@ class _Rounding:
 
         return scatter(trial, error, NUDGE)
 
-    def _simulated(self) -> Vector:
+    def simulated(self) -> Vector:
         """A gradient that is grossly wrong is wrong even if autodiff's is too, unless it is 0."""
         allowance = 2 * self._jitter * np.minimum(1, self.subject.eps / self.subject.jitter)
         overall = largest(self.scale)

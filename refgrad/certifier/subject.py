@@ -32,12 +32,19 @@ def with_pullback(function: Flat) -> Callable[..., tuple[list, list]]:
     return pullback
 
 
+def residual_bytes(function: Flat, variables: list, constants: list) -> int:
+    """The size of what the forward pass keeps for the backward one."""
+
+    def residuals(variables: list, constants: list) -> list:
+        return jax.tree.leaves(jax.vjp(lambda xs: function(xs, constants), variables)[1])
+
+    return sum(x.size * x.dtype.itemsize for x in jax.eval_shape(residuals, variables, constants))
+
+
 class Traced:
     """A function of the subject's arguments, in the user's dtypes and settings."""
 
     def __init__(self, subject: Subject, fn: Callable[..., Any], role: str) -> None:
-        if not callable(fn):
-            raise TypeError(f"the {role} must be callable, not a {type(fn).__name__}")
         self.subject = subject
         paths: list[str] = []
         self.function = self.unjitted = subject.arguments.flatten(fn, paths)
@@ -129,6 +136,9 @@ class Subject:
         argnums: int | Sequence[int] | None = None,
         backend: str | None = None,
     ) -> None:
+        for given in (fn, reference or fn, surrogate or fn):
+            if not callable(given):
+                raise TypeError(f"a function must be callable, not a {type(given).__name__}")
         self.device = devices.device_for(backend)
         try:
             self._trace(fn, args, argnums, nested_floats=True)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from refgrad.certifier.layout import Leaf, Vector, Vectors, largest
+from refgrad.certifier.layout import Leaf, Vector, Vectors, largest, scale_of
 from refgrad.certifier.program import Program
 from refgrad.certifier.subject import Subject, Traced, widened
 
@@ -119,6 +119,23 @@ class Trial:
     @cached_property
     def got(self) -> Vectors:
         return self.rule(self.cotangents)
+
+    @cached_property
+    def unsteadiness(self) -> Vector:
+        """How much the rule's gradient moves when the inputs move by an ulp, and ties stay ties."""
+        _, tie = np.unique(np.abs(self.x), return_inverse=True)
+        cotangents, change = self.cotangent_arrays(self.cotangents[0]), np.zeros(self.inputs.size)
+        for _ in range(4):
+            moved = self.inputs.narrowed(
+                self.x * (1 + self.subject.eps * self.signed(tie.size)[tie])
+            )
+            try:
+                _, gradient, _ = self.subject.rule(moved, self.constants, cotangents)
+            except Exception:  # it ran at the point itself, so this move has left its domain
+                continue
+            moves = self.inputs.pack(gradient, dual=True) - self.got[0]
+            change = np.maximum(change, scale_of(moves[None]))
+        return change
 
     def output_groups(self) -> list[list[Leaf]]:
         """The results one at a time, so that a large one hides no other; by size if many."""

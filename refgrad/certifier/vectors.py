@@ -31,7 +31,9 @@ def expectation(fn: Callable[..., Any], args: tuple, argnums: list[int], seed: i
         comparison = Comparison(trial, trial.cotangents, trial.got)
         judge(comparison, thorough=True)
         # Where only directions were differenced, the rule is what they vouched for.
-        comparison.expected = np.where(np.isnan(comparison.expected), trial.got, comparison.expected)
+        comparison.expected = np.where(
+            np.isnan(comparison.expected), trial.got, comparison.expected
+        )
         tolerance = rounding.allowance(comparison)
     return Expectation(
         trial.cotangent_arrays(trial.cotangents[0]),

@@ -19,6 +19,8 @@ COMMANDS = {
     "sweep": "refgrad.cli.sweep",
     "report": "refgrad.cli.report",
     "list": "refgrad.cli.listing",
+    "bench": "refgrad.cli.bench",
+    "export": "refgrad.cli.export",
     "conform": "refgrad.cli.conform",
 }
 

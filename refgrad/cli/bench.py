@@ -36,7 +36,9 @@ from refgrad.sweeps.targets import find_targets
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", nargs="*", metavar="TARGET", help=TARGET_HELP)
-    add("--dtype", dest="dtypes", action="append", metavar="D", help="repeatable (default: float32)")
+    add(
+        "--dtype", dest="dtypes", action="append", metavar="D", help="repeatable (default: float32)"
+    )
     add("--backend", metavar="cpu|gpu|tpu", help="where to run (default: JAX's default)")
     add("--core", action="store_true", help="only the 40 cases behind the headline figures")
     add("--small", action="store_true", help="each op's first case, rather than its large ones")
@@ -58,13 +60,22 @@ def run(options: argparse.Namespace) -> int:
     screen, results = console(stderr=True), []
     with jax.default_device(device):
         machine = Machine.measure()
-        for entry in track(entries, "", console=screen, transient=True, disable=not screen.is_interactive, auto_refresh=False):
+        for entry in track(
+            entries,
+            "",
+            console=screen,
+            transient=True,
+            disable=not screen.is_interactive,
+            auto_refresh=False,
+        ):
             results.append(race(*entry, machine, with_torch))
             jax.clear_caches()
     _print(results, machine)
     if options.json:
         figures = {"jax": jax.__version__, "machine": asdict(machine)}
-        options.json.write_text(json.dumps(figures | {"results": list(map(asdict, results))}, indent=1))
+        options.json.write_text(
+            json.dumps(figures | {"results": list(map(asdict, results))}, indent=1)
+        )
     if options.plot:
         from refgrad.bench.plot import plot
 
@@ -118,10 +129,10 @@ def _print(results: Sequence[Result], machine: Machine) -> None:
     say()
     for rival in rivals:
         timed = [(s, r.op) for r in results if (s := r.speedup(rival))]
-        speedups_only = [s for s, _ in timed]
+        ratios, (worst, loser) = [s for s, _ in timed], min(timed)
         say(
-            f"Against {rival}, over {len(timed)}: geometric mean {geometric_mean(speedups_only):.2f}x, "
-            f"median {median(speedups_only):.2f}x, worst {min(timed)[0]:.2f}x ({min(timed)[1]})"
+            f"Against {rival}, over {len(timed)}: geometric mean {geometric_mean(ratios):.2f}x, "
+            f"median {median(ratios):.2f}x, worst {worst:.2f}x ({loser})"
         )
     say(
         f"On {machine.device}, jax {jax.__version__}: {machine.bytes_per_second / 1e9:.0f} GB/s, "

@@ -29,7 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", nargs="*", metavar="TARGET", help=TARGET_HELP)
     add("--out", type=Path, metavar="DIR", required=True, help="the folder for the vectors")
-    add("--dtype", dest="dtypes", action="append", metavar="D", help="repeatable (default: float32)")
+    add(
+        "--dtype", dest="dtypes", action="append", metavar="D", help="repeatable (default: float32)"
+    )
     add("--stablehlo", action="store_true", help="add each case's forward and backward programs")
     add_jobs_option(add)
 

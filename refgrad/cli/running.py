@@ -5,7 +5,7 @@ import contextlib
 import importlib.util
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -30,12 +30,16 @@ def add_run_options(parser: argparse.ArgumentParser, *, needs_out: bool = False)
     add = parser.add_argument_group("running").add_argument
     out = "the folder for results.jsonl, junit.xml and report.html"
     add("--out", type=Path, metavar="DIR", required=needs_out, help=out)
-    jobs = "worker processes (default: one for each core, or for each accelerator)"
-    add("--jobs", "-j", type=_positive, metavar="N", help=jobs)
+    add_jobs_option(add)
     shard = "run only the Ith of N parts, counting from 0"
     add("--shard", type=_shard, default=WHOLE, metavar="I/N", help=shard)
     add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster with this scheduler")
     add("--rerun", action="store_true", help="run even the cases whose stored verdict still holds")
+
+
+def add_jobs_option(add: Callable[..., object]) -> None:
+    jobs = "worker processes (default: one for each core, or for each accelerator)"
+    add("--jobs", "-j", type=_positive, metavar="N", help=jobs)
 
 
 def stay_on_the_host() -> None:

@@ -4,7 +4,7 @@ import jax
 
 from refgrad.certifier.arguments import Flat
 from refgrad.certifier.certificate import Certificate, Cost, Finding
-from refgrad.certifier.subject import Subject, with_pullback
+from refgrad.certifier.subject import Subject, residual_bytes, with_pullback
 from refgrad.certifier.trial import Trial
 
 # A rule may trade one resource for another, or spend a constant factor on accuracy. It is
@@ -40,13 +40,10 @@ def check(trial: Trial) -> Certificate:
 
 
 def _cost(subject: Subject, function: Flat) -> Cost:
-    def residuals(variables: list, constants: list) -> list:
-        return jax.tree.leaves(jax.vjp(lambda xs: function(xs, constants), variables)[1])
-
     with subject.on_device():
         lowered = jax.jit(with_pullback(function)).lower(
             *subject.example, subject.example_cotangents
         )
         counts = lowered.compile().cost_analysis() or {}
-        saved = sum(x.size * x.dtype.itemsize for x in jax.eval_shape(residuals, *subject.example))
+        saved = residual_bytes(function, *subject.example)
     return Cost(counts.get("flops", 0.0), counts.get("bytes accessed", 0.0), saved)

@@ -12,7 +12,7 @@ from refgrad.certifier import by_autodiff, diagnosis, witness
 from refgrad.certifier.certificate import Certificate
 from refgrad.certifier.comparison import AUTODIFF, DIFFERENCES, Comparison
 from refgrad.certifier.layout import scale_of
-from refgrad.certifier.rounding import slope_at
+from refgrad.certifier.rounding import negligible, slope_at
 from refgrad.certifier.trial import Trial
 
 
@@ -102,7 +102,11 @@ def _outside_the_domain(trial: Trial) -> str:
 
 def _resolution(comparison: Comparison) -> float | None:
     """The smallest factor off 1 that would have shown, in the argument where that is largest."""
-    scale = scale_of(comparison.got)
-    relative = np.where((scale > 0) & ~comparison.kinked, comparison.tolerance / scale, np.inf)
+    trial, scale, tolerance = comparison.trial, scale_of(comparison.got), comparison.tolerance
+    if AUTODIFF in comparison.oracles:  # a wrong rule would also be allowed these
+        tolerance = np.maximum(
+            tolerance + by_autodiff.sensitivity(comparison), negligible(trial, scale)
+        )
+    relative = np.where((scale > 0) & ~comparison.kinked, tolerance / scale, np.inf)
     finest = (float(relative[leaf.span].min()) for leaf in comparison.trial.inputs)
     return max((share for share in finest if share < 1), default=None)

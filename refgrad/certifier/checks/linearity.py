@@ -9,18 +9,25 @@ from refgrad.certifier.certificate import Certificate
 from refgrad.certifier.layout import largest
 from refgrad.certifier.trial import Trial
 
-FURTHEST = 60  # binary orders of magnitude
+# How far the cotangent is scaled, up and down, in binary orders of magnitude. An iterative solver
+# in a rule stops at a tolerance, so it is linear only roughly and only nearby.
+FURTHEST = 30, 50
+FURTHEST_WITH_A_LOOP = 6, 6
 
 
 def check(trial: Trial) -> Certificate:
-    orders = _headroom(trial)
-    for factor in (2.0**orders, -(2.0**-orders)):  # powers of two, which commute with rounding
+    rule = trial.subject.rule.jaxpr
+    loops = rule is not None and any(e.primitive.name == "while" for e in jaxprs.equations(rule))
+    headroom = _headroom(trial)
+    up, down = (min(orders, headroom) for orders in (FURTHEST_WITH_A_LOOP if loops else FURTHEST))
+    rough = np.sqrt(trial.subject.eps) * trial.inputs.largest(trial.got[0]) if loops else 0.0
+    for factor in (2.0**up, -(2.0**-down)):  # powers of two, which commute with rounding
         got = trial.rule(factor * trial.cotangents[:1])[0] / factor
         cause = (
             f"not linear in the cotangent: scaling that by {factor:.3g} does not scale the "
             "gradient alike. Look for clipping, a threshold, or a cast to a narrow dtype"
         )
-        floor = np.sqrt(trial.outputs.size) * trial.floor / min(1, abs(factor))
+        floor = rough + np.sqrt(trial.outputs.size) * trial.floor / min(1, abs(factor))
         result = agreement(
             "linearity", trial, got, trial.got[0], cause, recompiled=False, floor=floor
         )
@@ -46,4 +53,4 @@ def _headroom(trial: Trial) -> int:
         if (size := largest(vector[leaf.span]))
     ]
     extreme = np.abs(np.log2(sizes or [1])).max()
-    return int(np.clip((limit - extreme) / 2, 0, FURTHEST))
+    return int(max(0, (limit - extreme) / 2))
