@@ -51,7 +51,7 @@ class Call:
         return sharding.automatically(function, arrays, like=self._plain_promoted)
 
     def _primal(self, arrays: Arrays) -> Any:
-        return self._narrowed(self._plain(self._working(arrays)), arrays)
+        return self._finished(self._plain(self._working(arrays)), arrays)
 
     def _fwd(self, arrays: Arrays) -> tuple[Any, Arrays]:
         working, saved = self._working(arrays), None
@@ -64,7 +64,7 @@ class Call:
         self.shapes = jax.tree.map(lambda x: Shaped(x.shape, x.dtype), working | {"result": result})
         available = arrays | {"result": result, "saved": saved}
         kept = {name: x for name, x in available.items() if self.needs.get(name)}
-        return self._narrowed(result, arrays), kept
+        return self._finished(result, arrays), kept
 
     def _bwd(self, kept: Arrays, g: Any) -> tuple[Arrays]:
         kept, g = jax.tree.map(_as_array, (kept, g))
@@ -101,6 +101,10 @@ class Call:
     def _map_operands(self, f: Callable[[Array], Array], arrays: Arrays) -> Arrays:
         return {n: jax.tree.map(f, x) if n in self.operands else x for n, x in arrays.items()}
 
+    def _finished(self, result: Any, arrays: Arrays) -> Any:
+        result = self._narrowed(result, arrays)
+        return jax.tree.map(_batched_in_front, result) if self.tuned_forward else result
+
     def _narrowed(self, result: Any, arrays: Arrays) -> Any:
         """`result` in the dtypes that the plain forward gives when nothing is widened."""
         dtypes = [x.dtype for x in jax.tree.leaves([arrays[name] for name in self.operands])]
@@ -108,6 +112,15 @@ class Call:
             return result
         declared = jax.eval_shape(self._plain_promoted, arrays)
         return jax.tree.map(lambda y, like: y.astype(like.dtype), result, declared)
+
+
+def _batched_in_front(y: Array) -> Array:
+    """`y` itself, at no cost; but `vmap` puts the batch of a squeeze on axis 0.
+
+    JAX takes for granted that the batch lies on the same axis in the primal and in `fwd`, and
+    silently transposes the result when a tuned forward leaves it elsewhere.
+    """
+    return jax.lax.squeeze(jax.lax.expand_dims(y, [0]), [0])
 
 
 def _as_array(x: Any) -> Any:

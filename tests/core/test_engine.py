@@ -99,6 +99,18 @@ def test_forward_mode_and_second_order():
     assert jax.grad(jax.grad(jax.checkpoint(lambda x: scale(x, x))))(1.0) == 2
 
 
+def test_a_tuned_forward_may_leave_the_batch_on_another_axis():
+    @op(cases=[])
+    def running(x):
+        return jax.lax.scan(lambda total, item: (total + item,) * 2, 0.0, x)[1]
+
+    tuned = rule(running, forward=lambda x: (jnp.cumsum(x), None))(
+        lambda g: jnp.cumsum(g[::-1])[::-1]
+    )
+    square = np.arange(9, dtype=np.float32).reshape(3, 3)
+    np.testing.assert_array_equal(jax.vjp(jax.vmap(tuned), square)[0], square.cumsum(1))
+
+
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         assert jax.jit(jax.grad(lambda x: scale(x, x)))(np.float16(3)) == 6
