@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from refgrad.certifier.jaxprs import wide
 from refgrad.core.dtypes import is_complex
 
-Vector = np.ndarray
-Vectors = np.ndarray  # one vector a row
+Vector: TypeAlias = np.ndarray
+Vectors: TypeAlias = np.ndarray  # one vector a row
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,12 @@ def findings(
         mask = leaf.mask(wrong)
         if not mask.any():
             continue
-        error = np.nan_to_num(np.abs(got[:, leaf.span] - expected[:, leaf.span]), nan=np.inf)
-        error = np.where(wrong[leaf.span], error, -1)
-        row, offset = map(int, np.unravel_index(error.argmax(), error.shape))
+        error: Vectors = got[:, leaf.span] - expected[:, leaf.span]
+        row, offset = _worst(error, wrong[leaf.span])
         index, is_cotangent = leaf.index(leaf.start + offset), leaf.argnum is not None
-        tested = int(leaf.mask(wrong | ~np.isnan(expected[0])).sum()) if is_cotangent else mask.size
+        tested: Vector = wrong | ~np.isnan(expected[0])
+        sampled = int(leaf.mask(tested).sum())
+        partly = is_cotangent and sampled < mask.size
         yield Finding(
             check,
             cause if isinstance(cause, str) else cause(leaf),
@@ -42,10 +43,17 @@ def findings(
             expected=leaf.array(expected[row], is_cotangent)[index].item(),
             wrong=int(mask.sum()),
             size=mask.size,
-            where=location(mask) if tested == mask.size else f"of {tested} that were sampled",
+            where=f"of {sampled} that were sampled" if partly else location(mask),
             oracles=oracles(row, leaf.start + offset),
             picture=picture(mask),
         )
+
+
+def _worst(error: Vectors, among: Vector) -> tuple[int, int]:
+    size = np.abs(error)
+    size[np.isnan(size)] = np.inf
+    size[:, ~among] = -1
+    return divmod(int(size.argmax()), among.size)
 
 
 def location(mask: np.ndarray) -> str:

@@ -73,7 +73,7 @@ class Export(Certification):
             )
             for position, x in zip(positions, values, strict=True)
         }
-        entry = {
+        entry: dict[str, Any] = {
             "op": rule.op.name,
             "dtype": self.dtype,
             "case": str(case),
