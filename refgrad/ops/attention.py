@@ -92,12 +92,16 @@ def dot_product_attention(
     return results(attention.on_platform(attend), query, return_residual)
 
 
-def _rotary_embedding_in_floats(
+def _usual_rotary_embedding(
     x: Array, positions: Array | None = None, *, base: float = 10000.0, interleaved: bool = False
 ) -> Array:
     at = jnp.arange(x.shape[-3]) if positions is None else jnp.asarray(positions)
     frequencies = base ** (-jnp.arange(0, x.shape[-1], 2) / x.shape[-1])
-    return rotated(x, at[..., None, None] * frequencies, interleaved).astype(x.dtype)
+    angle = at[..., None, None] * frequencies
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    y = jnp.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return y.reshape(x.shape).astype(x.dtype)
 
 
 @op(
@@ -108,7 +112,7 @@ def _rotary_embedding_in_floats(
         case(REALS("b m 2 2"), integers(0, 9)("")),
         case(REALS("0 n 2*h")),
     ],
-    twin=_rotary_embedding_in_floats,
+    twin=_usual_rotary_embedding,
 )
 def rotary_embedding(
     x: Array, positions: IntArray | None = None, *, base: float = 10000.0, interleaved: bool = False

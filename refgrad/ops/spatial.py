@@ -25,7 +25,7 @@ from refgrad.core import (
     op,
 )
 from refgrad.ops.support.convolution import conv_windows, convolve, natural_conv
-from refgrad.ops.support.grid_sampling import check_grid, corners
+from refgrad.ops.support.grid_sampling import Cells, check_grid, with_margin
 from refgrad.ops.support.pooling import adaptive_bands, divisor, pool_windows
 from refgrad.ops.support.resampling import by_matrices, method_name, resample, resize_bands, take
 from refgrad.ops.support.sliding_windows import Ints, Padding
@@ -77,6 +77,14 @@ def _lax_conv(
             dilation=(2, 1, 1),
             groups=2,
         ).at(h=1, n=2, c=2, k=1),
+        case(
+            REALS("b h w+2 16"),
+            REALS("2 3 8 2*k"),
+            padding=((1, 0), (3, -1)),
+            dilation=(1, 2),
+            groups=2,
+        ).at(b=1, w=1, k=1),
+        case(REALS("b n c+7"), REALS("3 c+7 k"), strides=2).at(c=1, k=2),
         case(REALS("0 n c"), REALS("1 c k"), padding="VALID"),
     ],
     dtypes=INEXACT,
@@ -356,8 +364,5 @@ def grid_sample(
     """
     check_grid(x.shape, grid.shape, mode, padding_mode)
     x, grid = inexact(x), inexact(grid)
-    first, *rest = (
-        corner.weight()[..., None] * corner.pixels(x)
-        for corner in corners(x.shape, grid, mode, padding_mode, align_corners)
-    )
-    return sum(rest, first)
+    cells = Cells.around(grid, x.shape[1:-1], mode, padding_mode, align_corners)
+    return cells.mix(with_margin(x))

@@ -10,7 +10,7 @@ from jax.image import ResizeMethod
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import spatial as ops
 from refgrad.ops.support.convolution import conv_windows, convolve
-from refgrad.ops.support.grid_sampling import corners
+from refgrad.ops.support.grid_sampling import Cells, with_margin, without_margin
 from refgrad.ops.support.pooling import adaptive_bands, divisor, pool_windows
 from refgrad.ops.support.resampling import Band, resample, resize_bands
 from refgrad.ops.support.sliding_windows import Ints, Padding
@@ -168,11 +168,12 @@ def resize(
 def grid_sample(
     g: Array, x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool
 ) -> tuple[Array, Array]:
-    dx, dgrid = (
-        jnp.zeros_like(x, shape=(math.prod(x.shape[:-1]), x.shape[-1])),
-        jnp.zeros_like(grid),
-    )
-    for corner in corners(x.shape, grid, mode, padding_mode, align_corners):
-        dx = dx.at[corner.row].add(corner.weight()[..., None] * g, mode="drop")
-        dgrid += jnp.sum(g * corner.pixels(x), -1, keepdims=True) * corner.slopes()
-    return dx.reshape(x.shape), dgrid
+    cells = Cells.around(grid, x.shape[1:-1], mode, padding_mode, align_corners)
+    pixels = with_margin(x)
+    dx = jnp.zeros_like(pixels)
+    for weight, row in zip(cells.weights(), cells.rows):
+        dx = dx.at[row].add(weight * g, mode="clip")
+    # The barriers fuse each axis's gathers into one pass. Shared or summed, they are written out.
+    copies = lax.optimization_barrier([pixels] * len(cells.axes))
+    products = [lax.optimization_barrier(g * cells.mix(p, axis)) for axis, p in enumerate(copies)]
+    return without_margin(dx, x.shape), jnp.stack([p.sum(-1) for p in products[::-1]], -1)

@@ -51,7 +51,7 @@ def random_geometry(rng, rank):
 
 
 # groups, inputs and outputs of each: dense, depthwise, a multiplier, narrow, unrolled, looped
-CHANNELS = [(1, 2, 3), (3, 1, 1), (8, 1, 2), (8, 2, 3), (2, 3, 2), (9, 5, 4)]
+CHANNELS = [(1, 8, 3), (3, 1, 1), (8, 1, 2), (8, 2, 3), (2, 3, 2), (9, 5, 4)]
 
 
 def test_conv_matches_lax(platform):
@@ -72,12 +72,21 @@ def test_conv_matches_lax(platform):
         )
 
 
+@pytest.mark.parametrize("corner", [1, np.inf])
+def test_conv_of_several_chunks_keeps_an_infinity_to_its_taps(corner):
+    x = normal(2, 25, 25, 8)
+    x[0, 0, 0, 0] = corner
+    twin = refgrad.conv.rule.op.twin
+    ours, theirs = (value_and_gradients(f, x, normal(3, 3, 8, 2))[2] for f in (refgrad.conv, twin))
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
 def test_depthwise_conv_of_many_rows():
     assert_alike(
         lambda x, w: refgrad.conv(x, w, groups=2),
         lambda x, w: refgrad.conv.rule.op.twin(x, w, groups=2),
         normal(1, 37, 2),
-        normal(2, 1, 2),
+        normal(10, 1, 2),
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from refgrad.core import sum_to
+from refgrad.ops.support.platforms import largest_divisor
 
 TILED = "bkts"
 WIDTHS = 4  # each width of tile is compiled apart, so widths are rounded up to this many
@@ -78,8 +79,8 @@ class Tiling:
             return
         for (rows, width), corners in self._bands(sizes["t"], sizes["s"], reach).items():
             room = self.scores // (sizes["g"] * rows * width)
-            heads = _largest_divisor(sizes["k"], room)
-            batch = _largest_divisor(sizes["b"], room // heads)
+            heads = largest_divisor(sizes["k"], room)
+            batch = largest_divisor(sizes["b"], room // heads)
             grid = product(range(0, sizes["b"], batch), range(0, sizes["k"], heads), corners)
             yield (batch, heads, rows, width), np.array([(b, k, *c) for b, k, c in grid], np.int32)
 
@@ -101,7 +102,3 @@ class Tiling:
 
 IN_CACHE = Tiling(rows=128, scores=2**18)
 ON_ACCELERATOR = Tiling(rows=1024, scores=2**27)
-
-
-def _largest_divisor(n: int, limit: int) -> int:
-    return max((d for d in range(1, min(n, limit) + 1) if n % d == 0), default=1)

@@ -1,66 +1,66 @@
 """Where a grid of points falls among the pixels of `[N, *space, C]`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import reduce
 from itertools import product
-from math import prod
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from refgrad.ops.support.sliding_windows import pad_space
 
-class Neighbour(NamedTuple):
-    """Along one axis, a pixel that each point draws on."""
-
-    index: Array
-    weight: Array
-    slope: Array  # of the weight, by the point's coordinate
+MARGIN = (1, 2)  # of zeros around the image, within which every point's neighbours lie
 
 
-class Corner(NamedTuple):
-    """A neighbour along each axis."""
+class Neighbours(NamedTuple):
+    """Along one axis, the pixels that each point draws on. They are adjacent."""
 
-    neighbours: tuple[Neighbour, ...]
-    row: Array  # among the `N * prod(space)` pixels; past them all if outside the image
-
-    def weight(self) -> Array:
-        first, *rest = (neighbour.weight for neighbour in self.neighbours)
-        return prod(rest, start=first)
-
-    def slopes(self) -> Array:
-        """The gradient of the weight by the point."""
-        partials = [
-            prod((other.weight for other in self.neighbours if other is not one), start=one.slope)
-            for one in self.neighbours
-        ]
-        return jnp.stack(partials[::-1], -1)
-
-    def pixels(self, x: Array) -> Array:
-        return (
-            lax.collapse(x, 0, -1)
-            .at[self.row]
-            .get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        )
+    first: Array
+    weights: list[Array]
+    slopes: list[Array]  # of the weights, by the point's coordinate
 
 
-def corners(
-    shape: Sequence[int], grid: Array, mode: str, padding_mode: str, align_corners: bool
-) -> Iterator[Corner]:
-    """The pixels around the points of `grid`, in an array of this shape."""
-    batch, *space, _ = shape
-    axes = [
-        _neighbours(grid[..., -1 - axis], size, mode, padding_mode, align_corners)
-        for axis, size in enumerate(space)
-    ]
-    for neighbours in product(*axes):
-        row, rows, inside = jnp.arange(batch).reshape(batch, *[1] * (grid.ndim - 2)), batch, True
-        for size, (index, _, _) in zip(space, neighbours):
-            row, rows, inside = (
-                row * size + index,
-                rows * size,
-                inside & (index >= 0) & (index < size),
-            )
-        yield Corner(neighbours, jnp.where(inside, row, rows))
+class Cells(NamedTuple):
+    """The box of pixels around each point."""
+
+    axes: list[Neighbours]
+    rows: list[Array]  # where each pixel of the cells is, in the result of `with_margin`
+
+    @classmethod
+    def around(
+        cls, grid: Array, space: Sequence[int], mode: str, padding_mode: str, align_corners: bool
+    ) -> "Cells":
+        axes, rows = [], [lax.broadcasted_iota(np.int32, grid.shape[:-1], 0)]
+        for size, coordinate in zip(space, jnp.unstack(grid, axis=-1)[::-1]):
+            axis = _neighbours(coordinate, size, mode, padding_mode, align_corners)
+            starts = (row * (size + sum(MARGIN)) + MARGIN[0] + axis.first for row in rows)
+            rows = [start + step for start in starts for step in range(len(axis.weights))]
+            axes.append(axis)
+        return cls(axes, rows)
+
+    def weights(self, differentiated: int | None = None) -> list[Array]:
+        """The weight of each pixel of the cells, or its derivative along one axis."""
+        factors = (a.slopes if i == differentiated else a.weights for i, a in enumerate(self.axes))
+        return [reduce(jnp.multiply, each)[..., None] for each in product(*factors)]
+
+    def mix(self, pixels: Array, differentiated: int | None = None) -> Array:
+        """The interpolated pixels, or their derivative along one axis."""
+        terms = zip(self.weights(differentiated), self.rows)
+        return reduce(jnp.add, (w * jnp.take(pixels, row, 0, mode="clip") for w, row in terms))
+
+
+def with_margin(x: Array) -> Array:
+    """The pixels of all the images and their margins, as the rows of a matrix."""
+    return lax.collapse(pad_space(x, [MARGIN] * (x.ndim - 2)), 0, -1)
+
+
+def without_margin(pixels: Array, shape: Sequence[int]) -> Array:
+    """The inverse of `with_margin`, for images of this shape."""
+    batch, *space, channels = shape
+    images = pixels.reshape(batch, *(size + sum(MARGIN) for size in space), channels)
+    return pad_space(images, [(-MARGIN[0], -MARGIN[1])] * len(space))
 
 
 def check_grid(x: Sequence[int], grid: Sequence[int], mode: str, padding_mode: str) -> None:
@@ -79,7 +79,7 @@ def check_grid(x: Sequence[int], grid: Sequence[int], mode: str, padding_mode: s
 
 def _neighbours(
     coordinate: Array, size: int, mode: str, padding_mode: str, align_corners: bool
-) -> list[Neighbour]:
+) -> Neighbours:
     scale = (size - 1 if align_corners else size) / 2
     slope = jnp.full_like(coordinate, scale)
     if padding_mode == "reflection":
@@ -94,7 +94,6 @@ def _neighbours(
     slope = jnp.where(below | above, 0, slope)
     if mode == "nearest":
         weight = jnp.where(jnp.isnan(place), place, 1)
-        return [Neighbour(jnp.round(place).astype(jnp.int32), weight, jnp.zeros_like(slope))]
+        return Neighbours(jnp.round(place).astype(np.int32), [weight], [jnp.zeros_like(slope)])
     left = jnp.floor(place)
-    index = left.astype(jnp.int32)
-    return [Neighbour(index, left + 1 - place, -slope), Neighbour(index + 1, place - left, slope)]
+    return Neighbours(left.astype(np.int32), [left + 1 - place, place - left], [-slope, slope])

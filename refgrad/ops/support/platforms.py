@@ -1,4 +1,4 @@
-"""Chooses between a formulation tuned for the CPU and the natural one."""
+"""What the formulations that are tuned for the CPU share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,3 +19,8 @@ def by_platform(*arrays: Array, cpu: Callable[..., Array], default: Callable[...
         return cpu(*jax.tree.map(widened, arrays)).astype(arrays[0].dtype)
 
     return lax.platform_dependent(*arrays, cpu=on_cpu, default=default)
+
+
+def largest_divisor(n: int, limit: int) -> int:
+    """The largest equal share of `n` items that stays within `limit`, and at least 1."""
+    return max((d for d in range(1, min(n, limit) + 1) if n % d == 0), default=1)

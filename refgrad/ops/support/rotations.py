@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from refgrad.core import ArrayLike, DTypeLike
 
@@ -34,7 +34,8 @@ def angles(
 def rotated(x: Array, angle: Array, interleaved: bool) -> Array:
     """Each pair of features of `x`, turned anticlockwise by its angle."""
     half = x.shape[-1] // 2
-    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+    axis, paired = (-1, (half, 2)) if interleaved else (-2, (2, half))
     cos, sin = jnp.cos(angle), jnp.sin(angle)
-    pair = [a * cos - b * sin, b * cos + a * sin]
-    return jnp.stack(pair, -1).reshape(x.shape) if interleaved else jnp.concatenate(pair, -1)
+    cos, sin = lax.optimization_barrier((jnp.stack([cos, cos], axis), jnp.stack([-sin, sin], axis)))
+    pairs = x.reshape(*x.shape[:-1], *paired)
+    return lax.collapse(pairs * cos + jnp.flip(pairs, axis) * sin, -2)

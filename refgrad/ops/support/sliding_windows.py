@@ -6,7 +6,7 @@ A tap is one position within the window. Taking it from every window is one stri
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, TypeAlias
@@ -96,6 +96,20 @@ class Windows:
 
         unroll = self.taps <= most_unrolled
         return lax.scan(visit, initial, (self.offsets, per_tap), reverse=reverse, unroll=unroll)
+
+    def slices(self, x: Array) -> list[Array]:
+        """Each tap of every window of `x`, padded with zeros."""
+        x = pad_space(x, self.padding)
+        return [slice_space(x, offset, self.counts, self.strides) for offset in self.offsets]
+
+    def along(self, axes: Container[int]) -> Windows:
+        """The windows that slide along these axes as these do, and leave the others alone."""
+
+        def only(values: tuple, neutral: object) -> tuple:
+            return tuple(x if axis in axes else neutral for axis, x in enumerate(values))
+
+        shape, strides, dilation = (only(x, 1) for x in (self.shape, self.strides, self.dilation))
+        return Windows(self.space, shape, strides, dilation, only(self.padding, (0, 0)))
 
     def filled(self, x: Array, value: float, dtype: Any = None) -> Array:
         """`value` for each window of `x` and each channel."""

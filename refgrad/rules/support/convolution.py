@@ -1,6 +1,7 @@
-"""The two transposes of a convolution, each on the same three paths as its forward."""
+"""The two transposes of a convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from refgrad.ops.support.convolution import (
 )
 from refgrad.ops.support.platforms import by_platform
 from refgrad.ops.support.sliding_windows import MOST_UNROLLED, Windows, extents, per_axis
+from refgrad.rules.support import patches
 from refgrad.rules.support.stencils import spread
 
 ROWS_ADDED_AT_ONCE = 16
@@ -33,9 +35,22 @@ def kernel_gradient(
     g: Array, x: Array, windows: Windows, groups: int, precision: lax.PrecisionLike = None
 ) -> Array:
     natural = partial(natural_kernel_gradient, windows=windows, precision=precision)
-    stencil = partial(_stencil_kernel_gradient, windows=windows, groups=groups)
-    narrow = is_narrow((x.shape[-1] // groups, g.shape[-1]), groups)
-    on_cpu = stencil if narrow else each_group(partial(natural, transpose_first=True), groups)
+    dense = each_group(partial(natural, transpose_first=True), groups)
+
+    def on_cpu(g: Array, x: Array) -> Array:
+        channels = x.shape[-1] // groups
+        if is_narrow((channels, g.shape[-1]), groups):
+            return _stencil_kernel_gradient(g, x, windows, groups)
+        if not patches.suit(windows, channels):
+            return dense(g, x)
+        product = partial(
+            patches.kernel_gradient, windows=windows, groups=groups, precision=precision
+        )
+        if not patches.shifts_cotangent(windows):
+            return product(g, x)
+        # The shifted cotangent is padded with zeros, which an infinity in x would turn into NaN.
+        return lax.cond(jnp.isfinite(x.sum()), product, dense, g, x)
+
     return by_platform(g, x, cpu=on_cpu, default=partial(natural, groups=groups))
 
 
@@ -132,14 +147,27 @@ def _stencil_input_gradient(g: Array, w: Array, windows: Windows, groups: int) -
 
 
 def _stencil_kernel_gradient(g: Array, x: Array, windows: Windows, groups: int) -> Array:
+    """A sum for each tap. A large window loops over its rows, and unrolls within each."""
     g = groups_last(g, groups)[..., None, :, :]
-    _, dw = windows.scan(
-        lambda _, tap, __: (None, _sum_of_products(tap[..., None, :], g)),
-        None,
-        groups_last(x, groups),
-        most_unrolled=MOST_UNROLLED_SUMS,
-    )
-    return groups_merged(dw).reshape(*windows.shape, dw.shape[1], -1)
+    split = windows.rank - 1 if windows.taps > MOST_UNROLLED_SUMS else 0
+    rows = windows.along(range(split))
+    within = replace(windows.along(range(split, windows.rank)), space=rows.counts)
+
+    def row_sums(row: Array) -> Array:
+        return _each_tap(
+            lambda tap: _sum_of_products(tap[..., None, :], g), row, within, MOST_UNROLLED_SUMS
+        )
+
+    dw = groups_merged(_each_tap(row_sums, groups_last(x, groups), rows, 1))
+    return dw.reshape(*windows.shape, *dw.shape[-2:])
+
+
+def _each_tap(f: Callable[[Array], Array], x: Array, windows: Windows, most_unrolled: int) -> Array:
+    """`f` of each tap, stacked. A loop copies its tap out first, or `f` would not be vectorised."""
+    ready = lax.optimization_barrier if windows.taps > most_unrolled else jnp.asarray
+    return windows.scan(
+        lambda _, tap, __: (None, f(ready(tap))), None, x, most_unrolled=most_unrolled
+    )[1]
 
 
 def _sum_of_products(a: Array, b: Array) -> Array:

@@ -25,8 +25,10 @@ def passes(windows: Windows) -> list[Windows]:
     overlapping = any(np.greater(windows.shape, windows.strides))
     if windows.taps <= MOST_TAPS_IN_ONE_PASS * (1 if overlapping else 3):
         return [windows]
-    axes = reversed(range(windows.rank))
-    return [_along(windows, axis) for axis in axes]
+    return [
+        replace(windows.along([axis]), space=windows.space[: axis + 1] + windows.counts[axis + 1 :])
+        for axis in reversed(range(windows.rank))
+    ]
 
 
 def pooled(x: Array, windows: Windows, identity: float, combine: Callable[..., Array]) -> Array:
@@ -82,18 +84,3 @@ def natural_spread(g: Array, windows: Windows) -> Array:
 
 def _tap_numbers(windows: Windows) -> np.ndarray:
     return np.arange(windows.taps, dtype=np.min_scalar_type(-windows.taps))
-
-
-def _along(windows: Windows, axis: int) -> Windows:
-    """The pool along `axis` alone, once the later axes have been pooled."""
-
-    def only(values: tuple, neutral: object) -> tuple:
-        return tuple(value if i == axis else neutral for i, value in enumerate(values))
-
-    return replace(
-        windows,
-        space=windows.space[: axis + 1] + windows.counts[axis + 1 :],
-        shape=only(windows.shape, 1),
-        strides=only(windows.strides, 1),
-        padding=only(windows.padding, (0, 0)),
-    )
