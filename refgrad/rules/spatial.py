@@ -110,8 +110,8 @@ def _avg_pool_forward(
     count_include_pad: bool,
 ) -> tuple[Array, None]:
     windows = pool_windows(x.shape, window_shape, strides, padding)
-    if not (x.size and all(windows.counts)):
-        return ops.avg_pool(x, window_shape, strides, padding), None
+    if not (x.size and all(windows.counts)) or windows.whole:
+        return ops.avg_pool(x, window_shape, strides, padding, count_include_pad), None
     y = pooling.batched(x, windows)
     for part in pooling.passes(windows):
         y = pooling.pooled(y, part, 0, lax.add)
@@ -131,7 +131,10 @@ def avg_pool(
     if not (g.size and x.size):
         return None
     windows = pool_windows(x.shape, window_shape, strides, padding)
-    g = pooling.batched(g, windows) / divisor(windows, count_include_pad, g.dtype)
+    g /= divisor(windows, count_include_pad, g.dtype)
+    if windows.whole:
+        return g
+    g = pooling.batched(g, windows)
     for part in pooling.passes(windows)[::-1]:
         g = pooling.spread_to_all(g, part)
     return g.reshape(x.shape)

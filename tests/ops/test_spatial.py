@@ -1,5 +1,7 @@
 """The spatial ops against flax, JAX, SciPy and closed forms, on every platform's path."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -79,6 +81,12 @@ def test_conv_of_several_chunks_keeps_an_infinity_to_its_taps(corner):
     twin = refgrad.conv.rule.op.twin
     ours, theirs = (value_and_gradients(f, x, normal(3, 3, 8, 2))[2] for f in (refgrad.conv, twin))
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+def test_conv_whose_windows_tile_the_input():
+    options = {"strides": (2, 3), "dilation": (1, 2), "padding": ((1, 0), (0, 1))}
+    conv, twin = (partial(f, **options) for f in (refgrad.conv, refgrad.conv.rule.op.twin))
+    assert_alike(conv, twin, normal(2, 6, 7, 2), normal(2, 2, 2, 3))
 
 
 def test_depthwise_conv_of_many_rows():

@@ -66,6 +66,11 @@ class Windows:
         return tuple(max(0, (n + low + high - e) // s + 1) for n, (low, high), e, s in axes)
 
     @property
+    def whole(self) -> bool:
+        """Whether there is one window, which is all of space."""
+        return self.extents == self.space and not np.any(self.padding)
+
+    @property
     def offsets(self) -> np.ndarray:
         """How far each tap lies from its window's corner, in row-major order: `[taps, rank]`."""
         return np.indices(self.shape).reshape(self.rank, self.taps).T * np.array(self.dilation, int)

@@ -26,8 +26,15 @@ MOST_UNROLLED_SUMS = 9
 
 def input_gradient(g: Array, w: Array, windows: Windows, groups: int) -> Array:
     natural = partial(natural_input_gradient, windows=windows)
-    stencil = partial(_stencil_input_gradient, windows=windows, groups=groups)
-    on_cpu = stencil if is_narrow(w.shape, groups) else each_group(natural, groups)
+
+    def on_cpu(g: Array, w: Array) -> Array:
+        if is_narrow(w.shape, groups):
+            return _stencil_input_gradient(g, w, windows, groups)
+        if groups == 1 and windows.extents == windows.strides:  # the windows tile the input
+            product = partial(jnp.einsum, "...o,...co->...c")
+            return spread(product, windows, (g,), lax.collapse(w, 0, windows.rank))
+        return each_group(natural, groups)(g, w)
+
     return by_platform(g, w, cpu=on_cpu, default=partial(natural, groups=groups))
 
 
