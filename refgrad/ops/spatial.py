@@ -316,7 +316,8 @@ def resize(
     """The image resampled to `shape`, with the methods of `jax.image.resize`.
 
     Pixels are centred at half-integers, and near an edge the weights of those that exist are scaled
-    to sum to 1. `antialias` widens the filter when shrinking. The weights are computed in float64.
+    to sum to 1. `antialias` widens the filter when shrinking. Positions are exact, so `"nearest"`
+    takes the later of two equally near pixels, where JAX's choice depends on rounding.
     """
     image = jnp.asarray(image)
     bands = resize_bands(image.shape, tuple(shape), method, antialias)

@@ -95,7 +95,7 @@ class Windows:
         """`lax.scan` of `step(carry, that tap of every window of x, that entry of per_tap)`."""
         x = pad_space(x, self.padding, fill)
 
-        def visit(carry: Any, entry: tuple[Array, Any]) -> tuple[Any, Any]:
+        def visit(carry: Any, entry: tuple[Any, Any]) -> tuple[Any, Any]:
             offset, data = entry
             return step(carry, slice_space(x, offset, self.counts, self.strides), data)
 
@@ -164,7 +164,7 @@ def _pairs(
         if padding.upper() not in ("SAME", "SAME_LOWER", "VALID"):
             raise ValueError(f"padding must be 'SAME', 'SAME_LOWER' or 'VALID', not {padding!r}")
         padding = lax.padtype_to_pads(space, extents, strides, padding.upper())
-    entries = padding if isinstance(padding, Sequence) else [padding] * len(space)
+    entries: Sequence[Any] = padding if isinstance(padding, Sequence) else [padding] * len(space)
     pairs = [entry if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
     if len(pairs) != len(space) or any(len(pair) != 2 for pair in pairs):
         raise ValueError(f"padding needs (low, high) for each of {len(space)} axes, not {padding}")
