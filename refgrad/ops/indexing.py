@@ -144,6 +144,7 @@ def strided_slice(
         case(REALS("m n"), integers(0, "n")("m k")).bench(m=4096, n=1024, k=64),
         case(REALS("n n"), integers("-n", "n")("n n"), 0),
         case(REALS("b m n"), integers(0, "m")("1 k 1"), 1),
+        case(REALS("b m n"), integers(0, "m")("b k 1"), 1).bench("rows", b=8, m=1024, n=256, k=512),
         case(REALS("1 n"), integers(0, "n")("m k"), axis=1),
         case(REALS("m n"), integers(0, "n")("m 1")).bench("labels", m=4096, n=1024),
         case(REALS("m n"), integers(0, "m*n")("k"), None),

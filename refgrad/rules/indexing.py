@@ -1,6 +1,5 @@
 """Gradients of the indexing ops: a read's is a write, and a write's is a read."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,10 +38,7 @@ def take(
 @rule(ops.gather_nd)
 def gather_nd(g: Array, data: Shaped, indices: Array, batch_dims: int, mode: Mode) -> Array:
     index = windows.tuple_index(data.shape, indices, batch_dims)
-    count = math.prod(data.shape[: len(index)])
-    rows = jnp.arange(count).reshape(data.shape[: len(index)])
-    read = rows.at[index].get(mode=mode, fill_value=count)
-    return added_at(g, read, 0, count, mode="drop").reshape(data.shape)
+    return summed_into(data.shape, index, g, mode=mode)
 
 
 @rule(ops.strided_slice)
@@ -180,7 +176,7 @@ def interp(
     weights = jnp.stack(table.weights(saved), -1)
 
     def to_knots(g: Array) -> Array:
-        sums = summed_into((len(table.xp) - 1, 2), saved, g[..., None] * weights)
+        sums = added_at(g[..., None] * weights, saved, 0, len(table.xp) - 1)
         return jnp.pad(sums[:, 0], (0, 1)) + jnp.pad(sums[:, 1], (1, 0))
 
     g_ends = []
@@ -195,5 +191,5 @@ def interp(
         turns_x = jnp.round((table.x - x) / period)
         turns_knots = jnp.round((table.xp - xp[table.sources]) / period)
         g_period = jnp.sum(g_x * turns_x) + jnp.sum(g_knots * turns_knots)
-    g_xp, g_fp = (summed_into(xp.shape, table.sources, c) for c in (g_knots, to_knots(g)))
+    g_xp, g_fp = (added_at(c, table.sources, 0, len(xp)) for c in (g_knots, to_knots(g)))
     return g_x, g_xp, g_fp, *g_ends, g_period

@@ -57,6 +57,27 @@ def test_repeated_reads_of_a_half_type_accumulate_in_float32(read, rows):
     np.testing.assert_array_equal(got, np.outer(np.arange(rows) == 0, [1000] * 8))
 
 
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, i, mode: refgrad.take(x, i, 1, mode=mode),
+        lambda x, i, mode: refgrad.gather_nd(x, i[None], 1, mode=mode),
+        lambda x, i, mode: refgrad.take_along_axis(x, i[..., None], 1, mode),
+        lambda x, i, mode: refgrad.take_along_axis(x[:1], i[:, :1, None], 1, mode),
+    ],
+)
+def test_a_large_half_table_gets_the_gradient_of_a_float32_one(read, mode):
+    indices = np.array([[3, -1, 19, 40], [3, -40, 0, 3]])
+
+    def loss(x):
+        y = read(x, indices, mode)
+        return y * (jnp.arange(y.size, dtype=y.dtype).reshape(y.shape) % 7)
+
+    half, full = (gradients(loss, jnp.ones((2, 20, 8), t))[0] for t in (jnp.bfloat16, jnp.float32))
+    np.testing.assert_array_equal(half, full)
+
+
 def test_repeated_writes_of_a_half_type_accumulate_in_float32():
     ones = jnp.ones((1000, 1), jnp.bfloat16)
     assert refgrad.segment_sum(ones, HITS) == 1000

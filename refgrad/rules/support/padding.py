@@ -10,7 +10,6 @@ from jax import lax
 
 from refgrad.core import Array, sum_to, widened
 from refgrad.ops.shape import Widths
-from refgrad.rules.support.placement import padded_along
 
 ORDER_STATISTICS = ("maximum", "minimum", "median")
 
@@ -28,8 +27,11 @@ class Side:
         return lax.split(x, sizes[::step], self.axis)[::step]
 
     def add(self, x: Array, part: Array, distance: int = 0) -> Array:
-        gaps = distance, x.shape[self.axis] - part.shape[self.axis] - distance
-        return x + padded_along(part, self.axis, *(gaps if self.is_start else gaps[::-1]))
+        """Adds in place, so that the cost is that of `part`."""
+        length = part.shape[self.axis]
+        start = distance if self.is_start else x.shape[self.axis] - length - distance
+        total = lax.slice_in_dim(x, start, start + length, axis=self.axis) + part
+        return lax.dynamic_update_slice_in_dim(x, total, start, self.axis)
 
     def total(self, x: Array) -> Array:
         return jnp.sum(x, self.axis, keepdims=True)

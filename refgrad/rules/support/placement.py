@@ -12,7 +12,7 @@ from refgrad.core import Array, accumulator, widened
 WIDE_ROW = 8  # from here on, a row outweighs the integer that keeps track of it
 
 
-def padded_along(x: Array, axis: int, before: int, after: int) -> Array:
+def _padded(x: Array, axis: int, before: int, after: int) -> Array:
     """`x` with zeros before and after it on one axis."""
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = (before, after, 0)
@@ -22,37 +22,54 @@ def padded_along(x: Array, axis: int, before: int, after: int) -> Array:
 def on_diagonal(x: Array, rows: int, columns: int, offset: int) -> Array:
     """Matrices that are zero but for the last axis of `x` on one diagonal."""
     first = min(max(offset, 0), columns)
-    by_column = padded_along(x, -1, first, columns - first - x.shape[-1])
+    by_column = _padded(x, -1, first, columns - first - x.shape[-1])
     return jnp.where(jnp.eye(rows, columns, offset, bool), by_column[..., None, :], 0)
 
 
-def summed_into(shape: Sequence[int], index: Any, g: Array, **options: Any) -> Array:
-    """The transpose of `x.at[index].get(**options)`. Half types are added in float32."""
-    g = g if options.get("unique_indices") else widened(g)
-    zeros = jnp.zeros_like(g, shape=shape)
-    return zeros.at[index].add(g, **options) if zeros.size else zeros
+def summed_into(
+    shape: Sequence[int], index: Sequence[Array], g: Array, axis: int = 0, **options: Any
+) -> Array:
+    """The transpose of `x.at[index].get(**options)`, where the index arrays start at `axis`.
+
+    Repeated hits on a half type are added in float32.
+    """
+    end, whole = axis + len(index), [slice(None)] * axis
+    reads = jnp.broadcast_shapes(*(i.shape for i in index))
+    count = math.prod(reads)
+    if math.prod(shape) == 0:
+        return jnp.zeros_like(g, shape=shape)
+    if options.get("unique_indices") or accumulator(g.dtype) == g.dtype:
+        return jnp.zeros_like(g, shape=shape).at[*whole, *index].add(g, **options)
+    if not 0 < count < math.prod(shape[axis:end]) or math.prod(shape[end:]) < WIDE_ROW:
+        return summed_into(shape, index, widened(g), axis, **options)
+    # Instead of widening the whole table, add each row's hits in the place of the first of them.
+    turns = jnp.arange(count, dtype=jnp.int32).reshape(reads)
+    first = jnp.full_like(g, count, jnp.int32, shape[axis:end]).at[*index].min(turns, **options)
+    places = first.at[*index].get(**options, fill_value=count)
+    compact = (*shape[:axis], count, *shape[end:])
+    sums = summed_into(compact, [places], widened(g), axis, mode="drop")
+    return jnp.take(sums, first, axis, fill_value=0)
 
 
 def added_at(g: Array, indices: Array, axis: int, size: int, **options: Any) -> Array:
     """The transpose of taking `indices` along an axis that has this size."""
-    before, after, count = g.shape[:axis], g.shape[axis + indices.ndim :], indices.size
-    whole = [slice(None)] * axis
-    if accumulator(g.dtype) == g.dtype or not 0 < count < size or math.prod(after) < WIDE_ROW:
-        return summed_into((*before, size, *after), (*whole, indices), g, **options)
-    # Instead of widening the whole table, add each row's hits in the place of the first of them.
-    turns = jnp.arange(count, dtype=jnp.int32).reshape(indices.shape)
-    first = jnp.full_like(indices, count, jnp.int32, size).at[indices].min(turns, **options)
-    places = first.at[indices].get(**options, fill_value=count)
-    sums = summed_into((*before, count, *after), (*whole, places), g, mode="drop")
-    return jnp.take(sums, first, axis, fill_value=0)
+    shape = (*g.shape[:axis], size, *g.shape[axis + indices.ndim :])
+    return summed_into(shape, [indices], g, axis, **options)
 
 
 def added_along(g: Array, indices: Array, axis: int, shape: Sequence[int], **options: Any) -> Array:
-    """The transpose of `take_along_axis` on an array of this shape."""
-    index = list(jnp.indices(shape, sparse=True))
-    index[axis] = jnp.broadcast_to(indices, g.shape)
-    one_a_line = g.shape[axis] == 1 and g.size * shape[axis] == math.prod(shape)
-    return summed_into(shape, tuple(index), g, unique_indices=one_a_line, **options)
+    """The transpose of `take_along_axis` on an array of this shape.
+
+    Axes along which the indices broadcast go last, and are added a row at a time.
+    """
+    axis %= g.ndim
+    varying = [i for i in range(g.ndim) if i == axis or indices.shape[i] != 1]
+    order = varying + [i for i in range(g.ndim) if i not in varying]
+    index = list(jnp.indices([shape[i] for i in varying], sparse=True))
+    index[varying.index(axis)] = indices.reshape([indices.shape[i] for i in varying])
+    options["unique_indices"] = g.shape[axis] == 1 and g.size * shape[axis] == math.prod(shape)
+    total = summed_into([shape[i] for i in order], index, g.transpose(order), **options)
+    return jnp.moveaxis(total, range(g.ndim), order)
 
 
 def placed(g: Array, positions: Array, axis: int, shape: Sequence[int]) -> Array:
@@ -76,7 +93,7 @@ def spread(g: Array, slices: Sequence[slice], shape: Sequence[int]) -> Array:
             g, taken = jnp.flip(g, axis), taken[::-1]
         if taken.step > 1 and len(taken) > 1:
             # Not `lax.pad`'s interior padding, which XLA can get wrong on a sharded axis.
-            g = padded_along(jnp.expand_dims(g, axis + 1), axis + 1, 0, taken.step - 1)
-            g = lax.collapse(g, axis, axis + 2)
-        g = padded_along(g, axis, taken.start, size - taken.start - g.shape[axis])
+            g = jnp.repeat(g, taken.step, axis)
+            g = jnp.where(lax.broadcasted_iota(int, g.shape, axis) % taken.step == 0, g, 0)
+        g = _padded(g, axis, taken.start, size - taken.start - g.shape[axis])
     return g
