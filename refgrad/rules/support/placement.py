@@ -12,17 +12,10 @@ from refgrad.core import Array, accumulator, widened
 WIDE_ROW = 8  # from here on, a row outweighs the integer that keeps track of it
 
 
-def _padded(x: Array, axis: int, before: int, after: int) -> Array:
-    """`x` with zeros before and after it on one axis."""
-    widths = [(0, 0, 0)] * x.ndim
-    widths[axis] = (before, after, 0)
-    return lax.pad(x, jnp.zeros_like(x, shape=()), widths)
-
-
 def on_diagonal(x: Array, rows: int, columns: int, offset: int) -> Array:
     """Matrices that are zero but for the last axis of `x` on one diagonal."""
     first = min(max(offset, 0), columns)
-    by_column = _padded(x, -1, first, columns - first - x.shape[-1])
+    by_column = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(first, columns - first - x.shape[-1])])
     return jnp.where(jnp.eye(rows, columns, offset, bool), by_column[..., None, :], 0)
 
 
@@ -48,7 +41,7 @@ def summed_into(
     places = first.at[*index].get(**options, fill_value=count)
     compact = (*shape[:axis], count, *shape[end:])
     sums = summed_into(compact, [places], widened(g), axis, mode="drop")
-    return jnp.take(sums, first, axis, fill_value=0)
+    return jnp.take(sums, first.ravel(), axis, fill_value=0).reshape(shape)
 
 
 def added_at(g: Array, indices: Array, axis: int, size: int, **options: Any) -> Array:
@@ -87,6 +80,7 @@ def spread(g: Array, slices: Sequence[slice], shape: Sequence[int]) -> Array:
     """The transpose of slicing an array of this shape."""
     if g.size == 0:
         return jnp.zeros_like(g, shape=shape)
+    margins = []
     for axis, (part, size) in enumerate(zip(slices, shape)):
         taken = range(size)[part]
         if taken.step < 0:
@@ -95,5 +89,5 @@ def spread(g: Array, slices: Sequence[slice], shape: Sequence[int]) -> Array:
             # Not `lax.pad`'s interior padding, which XLA can get wrong on a sharded axis.
             g = jnp.repeat(g, taken.step, axis)
             g = jnp.where(lax.broadcasted_iota(int, g.shape, axis) % taken.step == 0, g, 0)
-        g = _padded(g, axis, taken.start, size - taken.start - g.shape[axis])
-    return g
+        margins.append((taken.start, size - taken.start - g.shape[axis], 0))
+    return lax.pad(g, jnp.zeros_like(g, shape=()), margins)
