@@ -21,7 +21,13 @@ STRIP = 32  # XLA fuses a reduction with its input up to this length
 
 def ascending(x: Array) -> Array:
     """`jnp.argsort(x)`."""
-    x, plain = lax.stop_gradient(x), functools.partial(jnp.argsort, dtype=jnp.int32)
+
+    def plain(x: Array) -> Array:
+        # Built from `x`, the positions vary as it does under `shard_map`.
+        positions = jnp.zeros_like(x, jnp.int32) + jnp.arange(x.shape[-1], dtype=jnp.int32)
+        return lax.sort_key_val(x, positions)[1]
+
+    x = lax.stop_gradient(x)
     if x.dtype.name not in FLOATS or x.size == 0 or x.shape[-1] > LONGEST_PACKED:
         return plain(x)
     return lax.platform_dependent(x, cpu=packed_argsort, default=plain)
