@@ -52,7 +52,7 @@ def matmul(
     return _accumulated(product, preferred_element_type)
 
 
-def _affine(x: Array, w: Array, b: Array | None = None, **options: Any) -> Array:
+def _affine(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, **options: Any) -> Array:
     y = jnp.matmul(x, w, **options)
     return y if b is None else y + b
 
@@ -221,7 +221,7 @@ def tensordot(
 )
 def outer(a: ArrayLike, b: ArrayLike, out: None = None) -> Array:
     """The matrix `a[i] * b[j]`, with both operands flattened."""
-    return jnp.outer(a, b, out)
+    return jnp.outer(jnp.asarray(a), jnp.asarray(b), out)
 
 
 @contraction(

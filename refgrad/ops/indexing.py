@@ -108,7 +108,7 @@ def gather_nd(
     """
     data = jnp.asarray(data)
     index = windows.tuple_index(data.shape, jnp.asarray(indices), batch_dims)
-    return data.at[index].get(mode=mode, fill_value=fill_value)
+    return data.at[index].get(mode=mode, fill_value=fill_value)  # type: ignore[arg-type]
 
 
 @selection(
@@ -412,7 +412,7 @@ def sort(
     widen=False,
 )
 def top_k(
-    a: ArrayLike, k: int, /, *, axis: int = -1, mode: str = "largest", sorted: bool = True
+    operand: ArrayLike, k: int, *, axis: int = -1, mode: str = "largest", sorted: bool = True
 ) -> tuple[Array, Array]:
     """The `k` largest or smallest entries along an axis, best first, and their positions.
 
@@ -421,7 +421,7 @@ def top_k(
     """
     if mode not in ("largest", "smallest"):
         raise ValueError(f"mode must be 'largest' or 'smallest', not {mode!r}")
-    a = jnp.asarray(a)
+    a = jnp.asarray(operand)
     reverse = jnp.negative if jnp.issubdtype(a.dtype, jnp.inexact) else jnp.invert
     best, positions = lax.top_k(a if mode == "largest" else reverse(a), k, axis=axis)
     return best if mode == "largest" else reverse(best), positions

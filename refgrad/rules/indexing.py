@@ -114,7 +114,8 @@ def _of_segments(x: Array, segment_ids: Array, mode: Mode) -> Array:
     """For each id its segment's row of `x`, and zeros if it was dropped."""
     if x.size == 0:
         return jnp.zeros_like(x, shape=segment_ids.shape + x.shape[1:])
-    return x.at[segment_ids].get(mode=mode or "fill", fill_value=0, wrap_negative_indices=False)
+    options: dict[str, Any] = {"mode": mode or "fill", "wrap_negative_indices": False}
+    return x.at[segment_ids].get(**options, fill_value=0)
 
 
 @rule(ops.segment_sum)
@@ -146,17 +147,19 @@ def sort(g: Array, a: Shaped, axis: int | None, saved: Array) -> Array:
     return jnp.moveaxis(lines, -1, axis or 0).reshape(a.shape)
 
 
-def _top_k_and_save(a: Array, k: int, axis: int, mode: str) -> tuple[tuple[Array, Array], Array]:
-    jax.eval_shape(lambda: ops.top_k(a, k, axis=axis, mode=mode))  # raises on a bad option
-    lines = jnp.moveaxis(a, axis, -1)
+def _top_k_and_save(
+    operand: Array, k: int, axis: int, mode: str
+) -> tuple[tuple[Array, Array], Array]:
+    jax.eval_shape(lambda: ops.top_k(operand, k, axis=axis, mode=mode))  # raises on a bad option
+    lines = jnp.moveaxis(operand, axis, -1)
     chosen = ranking.largest(lines if mode == "largest" else -lines, k)
     best, positions = (jnp.moveaxis(x, -1, axis) for x in (ranking.picked(lines, chosen), chosen))
     return (best, positions), positions
 
 
 @rule(ops.top_k, forward=_top_k_and_save)
-def top_k(g: tuple[Array, Any], a: Shaped, axis: int, saved: Array) -> Array:
-    return placed(g[0], saved, axis, a.shape)
+def top_k(g: tuple[Array, Any], operand: Shaped, axis: int, saved: Array) -> Array:
+    return placed(g[0], saved, axis, operand.shape)
 
 
 def _interp_and_save(

@@ -97,8 +97,8 @@ def tournament(x: Array, k: int) -> Array:
 
     # Keys start at 1, so that 0 can mark a block that is used up.
     nothing = jnp.zeros_like(bests[0])
-    start = (jnp.maximum(bests, 1), nothing, nothing.astype(jnp.int32))
-    return lax.scan(play, start, length=k)[1].T.reshape(*x.shape[:-1], k)
+    state: tuple[Array, ...] = (jnp.maximum(bests, 1), nothing, nothing.astype(jnp.int32))
+    return lax.scan(play, state, length=k)[1].T.reshape(*x.shape[:-1], k)
 
 
 def picked(x: Array, positions: Array) -> Array:
