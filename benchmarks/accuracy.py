@@ -42,7 +42,9 @@ def torch_gradients() -> Gradients:
     def prelu(x: Any, slope: Any) -> Any:
         return functional.prelu(x[None], slope)[0]
 
-    # PyTorch takes the parameter of `elu` and `celu` as a constant only, and lacks the last two.
+    def unreduced(loss: Callable) -> Callable:
+        return partial(loss, reduction="none")
+
     spelt_differently = {
         "power": torch.pow,
         "gelu": gelu,
@@ -54,12 +56,16 @@ def torch_gradients() -> Gradients:
         "hard_sigmoid": functional.hardsigmoid,
         "hard_silu": functional.hardswish,
         "swiglu": lambda gate, value: functional.silu(gate) * value,
+        "sigmoid_binary_cross_entropy": unreduced(functional.binary_cross_entropy_with_logits),
+        "squared_error": unreduced(functional.mse_loss),
+        "huber_loss": unreduced(functional.huber_loss),
     }
 
     def gradients(name: str, operands: Sequence, cotangent: np.ndarray, options: dict) -> Any:
         found = (getattr(module, name, None) for module in (torch.special, torch, functional))
         function = spelt_differently.get(name) or next(filter(None, found), None)
-        if function is None or (name in ("elu", "celu") and len(operands) > 1):
+        constant_only = name in ("elu", "celu") and len(operands) > 1  # their alpha has no gradient
+        if function is None or constant_only:
             return None
         tensors = [torch.tensor(x, requires_grad=True) for x in operands]
         return torch.autograd.grad(function(*tensors, **options), tensors, torch.tensor(cotangent))
