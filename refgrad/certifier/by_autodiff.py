@@ -70,9 +70,9 @@ def _directions(trial: Trial, moving: Vector | bool = True) -> list[tuple[slice,
 
 
 def _padded(trial: Trial, span: slice, part: Vector) -> Vector:
-    direction = np.zeros(trial.inputs.size)
-    direction[span] = part
-    return direction
+    return (
+        part if part.size == trial.x.size else np.pad(part, (span.start, trial.x.size - span.stop))
+    )
 
 
 def _quickly_confirmed(trial: Trial, differences: Differences, gradients: Vectors) -> bool:

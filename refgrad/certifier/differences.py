@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refgrad.certifier import devices
-from refgrad.certifier.layout import Vector, Vectors
+from refgrad.certifier.layout import Vector, Vectors, largest
 from refgrad.certifier.subject import EPS32
 from refgrad.certifier.trial import Trial
 
@@ -36,7 +36,6 @@ class Differences:
 
     def __init__(self, trial: Trial, cotangents: Vectors) -> None:
         self.trial, self.cotangents = trial, cotangents
-        self.squares = cotangents**2
         self.live = cotangents.any(0)
         subject, truth = trial.subject, trial.subject.truth
         self.eps = EPS64
@@ -111,8 +110,7 @@ class Differences:
 
     def _combined(self, errors: Vector) -> Vector:
         """Independent errors of the outputs, as each cotangent adds them up."""
-        unit = np.max(np.abs(errors), initial=0.0) or 1.0
-        return unit * np.sqrt(self.squares @ (errors / unit) ** 2)
+        return spread(self.cotangents, errors)
 
 
 def _fields(slope: Slope) -> np.ndarray:
@@ -121,6 +119,10 @@ def _fields(slope: Slope) -> np.ndarray:
 
 def spread(gradients: Vectors, direction: Vector) -> Vector:
     """The size that `gradients @ direction` would have if none of its terms cancelled by luck."""
-    terms = gradients * direction
-    unit = np.max(np.abs(terms), initial=0.0) or 1.0
-    return unit * np.linalg.norm(terms / unit, axis=1)
+    sizes = np.empty(len(gradients))
+    for i, row in enumerate(gradients):
+        terms = row * direction
+        unit = largest(terms) or 1.0  # so that the squares neither overflow nor underflow
+        terms /= unit
+        sizes[i] = unit * np.sqrt(np.einsum("i,i", terms, terms))
+    return sizes

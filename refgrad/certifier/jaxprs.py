@@ -44,6 +44,19 @@ def equations(jaxpr: Any, stop_at: set[str] | None = None) -> Iterator[JaxprEqn]
                 yield from equations(inner, stop_at)
 
 
+def body_of(jaxpr: Any) -> Jaxpr:
+    return jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
+
+
+def callee(eqn: JaxprEqn) -> Any:
+    """The jaxpr that one of the `CALLS` runs."""
+    return next(filter(_is_jaxpr, eqn.params.values()))
+
+
+def value_of(literal: Any) -> np.ndarray:
+    return np.asarray(literal.val, literal.aval.dtype)
+
+
 def opaque_primitive(jaxpr: ClosedJaxpr) -> str | None:
     """The first primitive that cannot be seen through.
 
@@ -97,14 +110,12 @@ class Stripped:
         return output
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-        body = jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
+        body = body_of(jaxpr)
         constants = [self._constant(c) for c in getattr(jaxpr, "consts", ())]
         values = dict(zip([*body.constvars, *body.invars], [*constants, *args], strict=True))
 
         def read(var: Any) -> Any:
-            if isinstance(var, Literal):
-                return self._constant(np.asarray(var.val, var.aval.dtype))  # type: ignore[attr-defined]
-            return values[var]
+            return self._constant(value_of(var)) if isinstance(var, Literal) else values[var]
 
         for eqn in body.eqns:
             values.update(zip(eqn.outvars, self._step(eqn, [read(v) for v in eqn.invars])))
@@ -118,7 +129,7 @@ class Stripped:
     def _step(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         if name in CALLS:
-            return self.run(next(filter(_is_jaxpr, eqn.params.values())), inputs)
+            return self.run(callee(eqn), inputs)
         if name in DEBUGGING or name in PLACEMENT:
             return inputs[: len(eqn.outvars)]
         if name == "stop_gradient" and not self.keep_stops:

@@ -72,8 +72,8 @@ class Layout:
         """The leaves that are not empty."""
         return (leaf for leaf in self.leaves if leaf.size)
 
-    def pack(self, arrays: Sequence[Any], dual: bool = False) -> Vector:
-        vector = np.empty(self.size)
+    def pack(self, arrays: Sequence[Any], dual: bool = False, out: Vector | None = None) -> Vector:
+        vector = np.empty(self.size) if out is None else out
         for leaf, array in zip(self.leaves, arrays, strict=True):
             flat = np.asarray(array).reshape(-1)
             if is_complex(leaf):
@@ -94,11 +94,11 @@ class Layout:
         return self.pack(self.narrowed(vector))
 
     def spread(self, value: Callable[[Leaf], Any]) -> Vector:
-        """A vector that holds each leaf's value all over that leaf."""
-        vector = np.empty(self.size)
-        for leaf in self:
-            vector[leaf.span] = value(leaf)
-        return vector
+        """A read-only vector that holds each leaf's value all over that leaf."""
+        values = [float(value(leaf)) for leaf in self]
+        if len(set(values)) == 1:
+            return np.broadcast_to(values[0], self.size)  # which takes no memory
+        return np.repeat(values, [leaf.width * leaf.size for leaf in self])
 
     def largest(self, vector: Vector) -> Vector:
         """For each entry, the largest finite magnitude in its leaf."""
@@ -109,7 +109,8 @@ class Layout:
 
 
 def largest(x: np.ndarray) -> float:
-    return float(np.max(np.abs(x), where=np.isfinite(x), initial=0.0))
+    top = max(float(np.max(x, initial=0.0)), -float(np.min(x, initial=0.0)))
+    return top if np.isfinite(top) else largest(x[np.isfinite(x)])
 
 
 def scale_of(rows: Vectors) -> Vector:

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from refgrad.certifier import devices, jaxprs
 from refgrad.certifier.arguments import Arguments, Flat
 from refgrad.certifier.layout import Layout, Vector
-from refgrad.certifier.program import QUICK_TO_COMPILE, Program
+from refgrad.certifier.program import Program
 from refgrad.core.dtypes import is_inexact
 
 SMALL = 2**16  # elements, below which an oracle's compile time outweighs its run time
@@ -236,7 +236,7 @@ class Subject:
         args = jax.tree.map(widened, (*self.example, self.example_cotangents))
         small = self.inputs.size + self.outputs.size < SMALL
         try:
-            program = Program(pullback, args, devices.on_host, QUICK_TO_COMPILE if small else None)
+            program = Program(pullback, args, devices.on_host, small)
         except Exception:  # a while_loop, or a primitive with no derivative or no float64
             return None
         return program if program.jaxpr is not None else None

@@ -157,7 +157,7 @@ class Trial:
     def _rows(self, pull: Any, cotangents: Vectors) -> Vectors:
         rows = np.empty((len(cotangents), self.inputs.size))
         for row, g in zip(rows, cotangents):
-            row[:] = self.inputs.pack(pull(g), dual=True)
+            self.inputs.pack(pull(g), dual=True, out=row)
         return rows
 
 
