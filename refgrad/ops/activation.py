@@ -154,7 +154,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
 @op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.mish)
 def mish(x: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`. It is 0 at `-inf`."""
-    x = inexact(x)
+    x = inexact(jnp.add(x, 0))  # promotes as `softplus` does
     size, right = sigmoids.magnitude(x), x.real > 0
     root, e = sigmoids.decay_root(x)
     numerator = jnp.where(right, x * (1 + 2 * e), -size * (2 + e) * root * root)

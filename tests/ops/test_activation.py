@@ -90,6 +90,14 @@ def test_float64_slopes_are_accurate_to_float64(truth):
         np.testing.assert_allclose(jax.jit(gradient)(np.array(x)), expected, rtol=3e-13)
 
 
+@pytest.mark.parametrize("truth", SMOOTH, ids=str)
+def test_the_fitted_slope_has_the_right_curvature(truth):
+    x = np.float32(np.linspace(-3.5, 0.25, 61))
+    expected = [float(mp.diff(truth.slopes[0], mp.mpf(float(v)))) for v in x]
+    curvature = jax.grad(jax.grad(lambda x: getattr(refgrad, truth.op)(x, **truth.options)))
+    np.testing.assert_allclose(jax.jit(jax.vmap(curvature))(x), expected, rtol=1e-5, atol=1e-6)
+
+
 def test_glu_keeps_a_slope_whose_sigmoid_factor_underflows():
     got = slopes(lambda x: refgrad.glu(x)[0] + jnp.zeros(2), [1e30, 100], g=0.5)
     np.testing.assert_allclose(got, [1, 1e30 * np.exp(-100)], rtol=1e-5)

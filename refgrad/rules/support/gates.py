@@ -17,17 +17,37 @@ from refgrad.ops.support.polynomials import horner
 from refgrad.ops.support.sigmoids import decay_root, magnitude
 
 
-class Minimum(NamedTuple):
-    """An activation is least at `-size`, and has this second derivative there."""
+class Valley(NamedTuple):
+    """An activation's slope around its minimum, where the terms of the formula cancel.
 
-    size: float
-    curvature: float
+    From `start` to 0 the slope is `x - minimum` times a polynomial in `x - centre`, lowest
+    power first. That is a least-squares fit, with a relative error below 5e-8.
+    """
+
+    minimum: float
+    start: float
+    centre: float
+    coefficients: tuple[float, ...]
 
 
-SILU_MINIMUM = Minimum(1.2784645427610737, 0.2178117057198001)
-TANH_GELU_MINIMUM = Minimum(0.7524614220710163, 0.4304000910248585)
-EXACT_GELU_MINIMUM = Minimum(0.7517915246935645, 0.4314939923140469)
-MISH_MINIMUM = Minimum(1.1924312145154952, 0.2669479140495345)
+SILU_VALLEY = Valley(-1.2784645427610737, -3.0, -1.5, (
+    0.18639975, 0.13633107, 0.027059463, -0.0094630509, -0.006235323, -0.00072757792,
+    0.00048102479, 0.00021212842, 7.0196471e-06, -1.9972141e-05, -5.0283687e-06, 7.8475147e-07,
+    3.8191001e-07,
+))  # fmt: skip
+TANH_GELU_VALLEY = Valley(-0.7524614220710163, -2.0, -1.25, (
+    0.24619725, 0.33166533, 0.11131203, -0.048510275, -0.040151037, -0.0012623939,
+    0.0063776295, 0.0015171717, -0.00062129658, -0.00028185322, 4.4923075e-05, 1.9561009e-05,
+))  # fmt: skip
+EXACT_GELU_VALLEY = Valley(-0.7517915246935645, -2.0, -1.25, (
+    0.24620532, 0.3337887, 0.1114685, -0.050982719, -0.040207856, 8.5061323e-05,
+    0.006429191, 0.0010659505, -0.00066269189, -0.00017500012, 6.362166e-05,
+))  # fmt: skip
+MISH_VALLEY = Valley(-1.1924312145154952, -3.25, -2.03125, (
+    0.13038506, 0.11975486, 0.047932728, 0.0075940103, -0.0022094184, -0.0018709054,
+    -0.00061619656, -8.0635883e-05, 2.3540415e-05, 1.6141191e-05, 8.9502912e-06, 3.2357347e-06,
+    -1.3055521e-06, -6.4053097e-07, 1.5673521e-07,
+))  # fmt: skip
 
 # ndtr(-x) * exp(x**2 / 2) is the ratio of these polynomials, lowest power first. They are a minimax
 # fit for 0 <= x <= 14.5, past which float32 underflows, with a relative error of 6e-9.
@@ -41,24 +61,24 @@ def sigmoid_slope(x: Array, factor: Array) -> Array:
 
 
 def silu_slope(x: Array, factor: ArrayLike = 1) -> Array:
-    return _gated_slope(x, 0.5, magnitude(x), SILU_MINIMUM, factor)
+    return _gated_slope(x, 0.5, magnitude(x), SILU_VALLEY, factor)
 
 
 def tanh_gelu_slope(x: Array) -> Array:
     size = magnitude(x)
     stretch = size * (2 * GELU_LINEAR + 6 * GELU_CUBIC * size * size)
-    return _gated_slope(x, gelu_rate(x), stretch, TANH_GELU_MINIMUM)
+    return _gated_slope(x, gelu_rate(x), stretch, TANH_GELU_VALLEY)
 
 
 def _gated_slope(
-    x: Array, rate: ArrayLike, stretch: Array, minimum: Minimum, factor: ArrayLike = 1
+    x: Array, rate: ArrayLike, stretch: Array, valley: Valley, factor: ArrayLike = 1
 ) -> Array:
     """The slope of `gated(x, rate, factor)`. `stretch` is `|x|` times that of `2 * rate * x`."""
     root, e = decay_root(x, rate)
     right = x.real > 0
     numerator = jnp.where(right, 1 + e * (1 + stretch), (1 - stretch + e) * root)
     slope = numerator / (1 + e * (2 + e)) * factor * jnp.where(right, 1, root)
-    return _through_minimum(slope, x, minimum, factor)
+    return _across_valley(slope, x, valley, factor)
 
 
 def exact_gelu(x: Array) -> Array:
@@ -76,7 +96,7 @@ def exact_gelu_slope(x: Array) -> Array:
     numerator, denominator = _normal_tail(size)
     left = (numerator - size / math.sqrt(2 * math.pi) * denominator) / denominator * root * root
     slope = jnp.where(x > 0, 1, 0) + jnp.where(x > 0, -1, 1) * left
-    return _through_minimum(slope, x, EXACT_GELU_MINIMUM)
+    return _across_valley(slope, x, EXACT_GELU_VALLEY)
 
 
 def _normal_tail(x: Array) -> tuple[Array, Array | int]:
@@ -96,16 +116,18 @@ def mish_slope(x: Array) -> Array:
     left_denominator = horner((4, 8, 8, 4, 1), e)
     numerator = jnp.where(right, right_numerator, left_numerator * root)
     ratio = numerator / jnp.where(right, right_denominator, left_denominator)
-    return _through_minimum(ratio * jnp.where(right, 1, root), x, MISH_MINIMUM)
+    return _across_valley(ratio * jnp.where(right, 1, root), x, MISH_VALLEY)
 
 
-def _through_minimum(slope: Array, x: Array, minimum: Minimum, factor: ArrayLike = 1) -> Array:
-    """`slope`, with its tangent line in its place where it cancels to nothing."""
-    dtype = jnp.finfo(x.dtype).dtype
-    rounded = float(np.asarray(minimum.size, dtype))
-    offset = x + rounded
-    line = minimum.curvature * offset + minimum.curvature * (minimum.size - rounded)
-    return jnp.where(jnp.abs(offset) < 8 * jnp.finfo(dtype).eps, line * factor, slope)
+def _across_valley(slope: Array, x: Array, valley: Valley, factor: ArrayLike = 1) -> Array:
+    """`slope`, with the fit in its place in float32."""
+    if x.dtype != jnp.float32:
+        return slope
+    inside = (x > valley.start) & (x < 0)
+    quotient = horner(valley.coefficients, jnp.where(inside, x - valley.centre, 0))
+    rounded = float(np.float32(valley.minimum))
+    fit = (x - rounded) * quotient + (rounded - valley.minimum) * quotient
+    return jnp.where(inside, fit * factor, slope)
 
 
 def celu_alpha_slope(u: Array) -> Array:

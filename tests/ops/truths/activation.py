@@ -57,7 +57,7 @@ def identity(x):
 TRUTHS = [
     Truth("relu", identity, [inside(0, mp.inf)]),
     Truth("sigmoid", sigmoid, [lambda x: sigmoid(x) * sigmoid(-x)], near=[-87, 87]),
-    Truth("silu", identity, [silu_slope], near=[-1.2784645, -91]),
+    Truth("silu", identity, [silu_slope], near=[-1.2784645, -3, -91]),
     Truth("relu6", identity, [inside(0, 6)], near=[6]),
     Truth(
         "leaky_relu",
@@ -93,15 +93,15 @@ TRUTHS = [
         off_zero,
         near=[-87.6],
     ),
-    Truth("gelu", identity, [tanh_gelu_slope], near=[-0.7524614, -10.2]),
+    Truth("gelu", identity, [tanh_gelu_slope], near=[-0.7524614, -1.25, -2, -10.2]),
     Truth(
         "gelu",
         identity,
         [lambda x: mp.ncdf(held(x)) + x * mp.npdf(held(x))],
-        near=[-0.7517915, -13.3],
+        near=[-0.7517915, -1.25, -2, -13.3],
         options={"approximate": False},
     ),
-    Truth("mish", identity, [mish_slope], near=[-1.1924312, -91]),
+    Truth("mish", identity, [mish_slope], near=[-1.1924312, -3.25, -91]),
     Truth("log_sigmoid", identity, [lambda x: sigmoid(-x)], near=[87]),
     Truth("softplus", softplus, [sigmoid], near=[-87]),
     Truth("soft_sign", identity, [lambda x: 1 / (1 + abs(x)) ** 2]),
