@@ -62,9 +62,9 @@ def test_what_the_adapter_lacks_is_unsupported_and_not_passed():
     status, records = conform("tanh", "transpose", "cos")
     assert status == 0
     assert {(r["target"], r["verdict"], r["reason"]) for r in records} == {
-        ("tanh", "certified", None),
+        ("tanh", "certified", ""),
         ("tanh", "unsupported", "no empty arrays"),
-        ("transpose", "certified", None),
+        ("transpose", "certified", ""),
         ("transpose", "unsupported", "an option is missing"),
         ("cos", "unsupported", "the adapter lacks the op"),
     }
