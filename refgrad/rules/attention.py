@@ -46,7 +46,7 @@ def dot_product_attention(
     """Saves two numbers for each row of scores, and recomputes the rest."""
     attention, attended = saved
     g, g_logsumexp = g if return_residual else (g, None)
-    if return_residual:
+    if g_logsumexp is not None:
         g_logsumexp = jnp.moveaxis(g_logsumexp.reshape(attention.query.shape[:-1]), 1, 3)
     g = g.reshape(attention.query.shape)
     d_scaled, dk, dv, d_bias = attention.on_platform(pull_back, attended, g, g_logsumexp)
