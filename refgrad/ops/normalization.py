@@ -22,7 +22,7 @@ from refgrad.core import (
 )
 from refgrad.ops.support import exponentials, normalizers, textbook
 
-FAR = between(20, 24)  # a mean too large for the one-pass variance
+FAR = between(20, 24)  # a mean too large for a variance from raw sums
 FIRST_ROW_MASKED = values([[False, False, False], [True, False, True]])
 
 LOGITS: list[Case] = [
@@ -76,6 +76,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: BoolArray | None = None) -
         case(REALS("0 n")),
     ],
     twin=jax.nn.standardize,
+    promote=False,
 )
 def standardize(
     x: ArrayLike,
@@ -94,7 +95,7 @@ def standardize(
     leaves entries out of the statistics but not out of the result. A row with none left in has
     value and gradient 0. `epsilon` must be a scalar.
     """
-    return normalizers.standardize(inexact(x), axis, mean, variance, epsilon, where, algorithm)[0]
+    return normalizers.standardize(x, axis, mean, variance, epsilon, where, algorithm)[0]
 
 
 @op(

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from refgrad.core import Array, Axis, BoolArray, rule, sum_to
+from refgrad.core import Array, Axis, BoolArray, inexact, rule, sum_to
 from refgrad.ops import normalization as ops
 from refgrad.ops.support import normalizers
 from refgrad.ops.support.axes import axes_of, axis_index, kept, kept_shape, sums
@@ -35,6 +35,7 @@ def standardize(
     saved: Normalizer,
 ) -> tuple[Array, Array, Array, Array]:
     """The gradient at fixed statistics, plus what flows through each one taken from `x`."""
+    x = inexact(x)
     z = x if mean is None else x - mean
     sample = Sample(axes_of(axis, z.ndim), where)
     size, y, slope = nonzero(sample.size(z)), saved(z), saved.gain * saved.moments.zoom
@@ -89,4 +90,4 @@ def group_norm(g: Array, x: Array, scale: Array, num_groups: int, saved: Normali
 @rule(ops.l2_normalize, forward=normalizers.l2_normalize)
 def l2_normalize(g: Array, x: Array, axis: Axis, saved: Normalizer) -> Array:
     y, sample = saved(x), Sample(axes_of(axis, x.ndim))
-    return projected(g, y, saved, (0, *sample.sums(g * y)), sample)
+    return projected(g, y, saved, (0, *sums([g * y], sample.axes)), sample)

@@ -162,7 +162,11 @@ def median(g: Array, a: Array, axis: Axis, saved: list[Array]) -> Array:
 
 @rule(ops.average)
 def average(
-    g: Array | tuple[Array, Array], a: Array, axis: Axis, weights: Array | None
+    g: Array | tuple[Array, Array],
+    a: Array,
+    axis: Axis,
+    weights: Array | None,
+    result: Array | tuple[Array, Array],
 ) -> tuple[Array, Array | None]:
     axes = axes_of(axis, a.ndim)
     g, dtotal = g if isinstance(g, tuple) else (g, jnp.zeros_like(g))
@@ -175,10 +179,8 @@ def average(
         order = np.argsort(np.atleast_1d(axis) % a.ndim)
         w = weights.transpose(order).reshape(kept_shape(a.shape, rest))
     total = jnp.sum(w, axes, keepdims=True)
-    # The second round takes out the rounding error of the first.
-    deviations = a
-    for _ in range(2):
-        deviations -= sums([deviations * w], axes)[0] / total
+    deviations = a - kept(result[0] if isinstance(result, tuple) else result, a, axes)
+    deviations -= sums([deviations * w], axes)[0] / total  # what rounding the result has lost
     dw = deviations * (g / total) + dtotal
     if along_axes:
         dw = sums([dw], rest)[0].squeeze(rest).transpose(np.argsort(order))

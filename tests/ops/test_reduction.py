@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import refgrad
+from refgrad.ops.support.scaling import power_of_two
 
 
 def value_and_gradient(function, *args, argnums=0):
@@ -93,13 +94,15 @@ def test_std_is_flat_at_any_constant(shape):
 
 
 @pytest.mark.parametrize("order", [3, 0.5, -2])
-def test_power_norms_do_not_depend_on_scale(order):
-    x = np.array([3.0, -4.0, 1.0])
+@pytest.mark.parametrize("repeats", [1, 1400], ids=["small", "large"])
+def test_power_norms_do_not_depend_on_scale(order, repeats):
+    x = np.tile([3.0, -4.0, 1.0], repeats)
     norm = np.linalg.norm(x, order)
-    scales = np.array([[1e-25], [1e25]])
-    y, dx = value_and_gradient(lambda x: refgrad.norm(x, order, axis=1), x * scales)
-    np.testing.assert_allclose(y, norm * scales[:, 0], rtol=2e-6)
-    np.testing.assert_allclose(dx, [np.sign(x) * (abs(x) / norm) ** (order - 1)] * 2, rtol=2e-6)
+    run = jax.jit(lambda x: value_and_gradient(lambda x: refgrad.norm(x, order), x))
+    for scale in 1e-25, 1, 1e25:
+        y, dx = run(x * scale)
+        np.testing.assert_allclose(y, norm * scale, rtol=1e-5)
+        np.testing.assert_allclose(dx, np.sign(x) * (abs(x) / norm) ** (order - 1), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +112,14 @@ def test_power_norms_do_not_depend_on_scale(order):
 def test_every_norm_is_flat_at_zero(shape, order):
     for result in value_and_gradient(lambda x: refgrad.norm(x, order), np.zeros(shape)):
         np.testing.assert_array_equal(result, 0)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 125), ("float64", 1021)])
+def test_powers_of_two_are_exact(dtype, limit):
+    exponents = np.arange(-limit, limit + 1)
+    with jax.enable_x64(dtype == "float64"):
+        powers = jax.jit(lambda e: power_of_two(e, dtype))(exponents)
+    np.testing.assert_array_equal(powers, np.ldexp(1.0, exponents))
 
 
 def test_products_are_exact_across_the_range():

@@ -8,11 +8,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from refgrad.core import BoolArray
-from refgrad.ops.support.axes import LARGE, Axes, count, sums
+from refgrad.ops.support.axes import LARGE, Axes, count
 from refgrad.ops.support.exponentials import masked, nonzero
 from refgrad.ops.support.scaling import log_magnitude, moderate, power_of_two
 
-CANCELLATION = 4  # the largest mean**2 / variance at which one pass is accurate enough
+CANCELLATION = 4  # the largest mean**2 / variance at which raw sums keep enough digits
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Sample:
     def size(self, x: Array) -> Array:
         return count(x, self.axes, self.where) * self.group
 
-    def sums(self, *terms: Array) -> list[Array]:
-        return [*map(self.pooled, sums([masked(t, self.where, 0) for t in terms], self.axes))]
+    def sum(self, x: Array) -> Array:
+        return self.pooled(jnp.sum(x, self.axes, keepdims=True, where=self.where))
 
     def largest(self, magnitudes: Array) -> Array:
         largest = jnp.max(magnitudes, self.axes, keepdims=True, initial=0, where=self.where)
@@ -81,21 +81,15 @@ def moments(x: Array, sample: Sample, *, centered: bool, epsilon: ArrayLike = 0.
     """
     if x.size < LARGE:
         return _careful(x, sample, centered, epsilon)
-    quick, accurate = _one_pass(x, sample, centered, epsilon)
+    quick, accurate = _quick(x, sample, centered, epsilon)
     found = lax.cond(accurate, lambda: quick, lambda: _careful(x, sample, centered, epsilon))
     return found if centered else found._replace(pivot=quick.pivot, offset=quick.offset)
 
 
-def _one_pass(
-    x: Array, sample: Sample, centered: bool, epsilon: ArrayLike
-) -> tuple[Moments, Array]:
+def _quick(x: Array, sample: Sample, centered: bool, epsilon: ArrayLike) -> tuple[Moments, Array]:
     size = nonzero(sample.size(x))
-    if centered:
-        total, raw = sample.sums(x, _squared(x))
-    else:
-        raw = sample.pooled(jnp.sum(_squared(x), sample.axes, keepdims=True, where=sample.where))
-        total = jnp.zeros_like(raw, x.dtype)
-    mean = total / size
+    raw = sample.sum(_squared(x))
+    mean = sample.sum(x) / size if centered else jnp.zeros_like(raw, x.dtype)
     squares = raw - size * _squared(mean)
     accurate = moderate(jnp.sqrt(raw / size + epsilon)) & (raw <= (1 + CANCELLATION) * squares)
     return Moments(jnp.ones_like(raw), mean, jnp.zeros_like(mean), squares), jnp.all(accurate)
@@ -107,7 +101,7 @@ def _careful(x: Array, sample: Sample, centered: bool, epsilon: ArrayLike) -> Mo
     z = masked(x, sample.where, 0) * zoom
 
     def mean(z: Array) -> Array:
-        return sample.sums(z)[0] / nonzero(sample.size(x))
+        return sample.sum(z) / nonzero(sample.size(x))
 
     pivot = offset = jnp.zeros_like(zoom, x.dtype)
     if centered:
@@ -115,7 +109,7 @@ def _careful(x: Array, sample: Sample, centered: bool, epsilon: ArrayLike) -> Mo
         pivot = mean(z)
         pivot = lax.stop_gradient(pivot + mean(z - pivot))
         offset = mean(z - pivot)
-    (squares,) = sample.sums(_squared(z - pivot - offset))
+    squares = sample.sum(_squared(z - pivot - offset))
     # A constant sample is not zoomed, or epsilon could underflow beside its variance of zero.
     undo = jnp.where(squares == 0, 1 / zoom, 1)
     return Moments(zoom * undo, pivot * undo, offset * undo, squares * undo * undo)

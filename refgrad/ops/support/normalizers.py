@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from refgrad.core import Axis, BoolArray
+from refgrad.core import Axis, BoolArray, inexact
 from refgrad.ops.support.axes import Axes, axes_of, axis_index, kept_shape, other_axes
 from refgrad.ops.support.exponentials import nonzero
 from refgrad.ops.support.moments import Moments, Sample, moments
@@ -31,7 +31,7 @@ def normalizer(
 
 
 def standardize(
-    x: Array,
+    x: ArrayLike,
     axis: Axis,
     mean: ArrayLike | None,
     variance: ArrayLike | None,
@@ -44,6 +44,7 @@ def standardize(
         raise ValueError(f"algorithm must be 'fast' or 'stable', not {algorithm!r}")
     if jnp.ndim(epsilon):
         raise ValueError(f"epsilon must be a scalar, but its shape is {jnp.shape(epsilon)}")
+    x = inexact(x) if mean is None or variance is None else jnp.asarray(x)
     z = x if mean is None else x - mean
     sample = Sample(axes_of(axis, z.ndim), where)
     if variance is None and mean is not None and algorithm == "fast":

@@ -7,9 +7,10 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from refgrad.core import Axis
-from refgrad.ops.support.axes import Axes, dropped
+from refgrad.ops.support.axes import LARGE, Axes, dropped
 from refgrad.ops.support.exponentials import nonzero
 from refgrad.ops.support.moments import Moments, Sample, moments
+from refgrad.ops.support.scaling import moderate
 
 Order = int | float | str | None
 
@@ -46,10 +47,16 @@ def extreme(magnitudes: Array, axis: int, largest: bool) -> Array:
 
 
 def power_norm(x: Array, ord: float, axis: int) -> Array:
-    """`sum(abs(x)**ord)**(1/ord)`, with the entry whose power is largest taken out first."""
-    magnitudes = jnp.abs(x)
+    """`sum(abs(x)**ord)**(1/ord)`, with its axis kept."""
+
+    def rescaled() -> Array:
+        unit = lax.stop_gradient(extreme(jnp.abs(x), axis, ord > 0))
+        unit = jnp.where(jnp.isfinite(unit), nonzero(unit), 1)
+        return unit * jnp.sum((jnp.abs(x) / unit) ** ord, axis, keepdims=True) ** (1 / ord)
+
+    if 0 < x.size < LARGE:
+        return rescaled()
+    total = jnp.sum(jnp.abs(x) ** ord, axis, keepdims=True)
     if x.size == 0:
-        return jnp.sum(magnitudes, axis, keepdims=True) ** (1 / ord)
-    unit = lax.stop_gradient(extreme(magnitudes, axis, ord > 0))
-    unit = jnp.where(jnp.isfinite(unit), nonzero(unit), 1)
-    return unit * jnp.sum((magnitudes / unit) ** ord, axis, keepdims=True) ** (1 / ord)
+        return total ** (1 / ord)
+    return lax.cond(jnp.all(moderate(total)), lambda: total ** (1 / ord), rescaled)

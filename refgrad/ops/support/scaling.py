@@ -1,7 +1,6 @@
 """Exact scaling by powers of two, which keeps squares and products within range."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -13,19 +12,16 @@ def log_magnitude(x: Array) -> Array:
 
 
 def power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
-    """`2**exponent`, clipped so that both it and its reciprocal are normal numbers.
-
-    It comes from a table because `exp2` rounds.
-    """
+    """`2**exponent` for a whole exponent, clipped so that it and its reciprocal are normal."""
     info = jnp.finfo(dtype)
-    table = np.ldexp(1.0, np.arange(info.minexp, 1 - info.minexp)).astype(info.dtype)
-    return jnp.take(table, exponent.astype(jnp.int32) - info.minexp, mode="clip")
+    rough = jnp.exp2(jnp.clip(exponent, info.minexp + 1, -info.minexp - 1).astype(info.dtype))
+    return lax.reduce_precision(rough, exponent_bits=info.nexp, mantissa_bits=1)
 
 
 def scaled(x: Array, exponent: Array) -> Array:
     """`x * 2**exponent`, even where that power is itself out of range."""
-    half = exponent >> 1
-    return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
+    root = power_of_two(exponent >> 1, x.dtype)
+    return x * root * (root * (1 + (exponent & 1)).astype(root.dtype))
 
 
 def moderate(x: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.core import Axis, BoolArray
+from refgrad.ops.support.axes import axes_of, sums
 from refgrad.ops.support.exponentials import masked
 
 
@@ -16,11 +17,11 @@ def balanced(cotangent: Array, p: Array, axis: Axis) -> Array:
 
     The exact cotangent sums to 0, so the sum of this one is its error, which is spread like `p`.
     """
-    return cotangent - p * jnp.sum(cotangent, axis, keepdims=True)
+    return cotangent - p * _sum(cotangent, axis)
 
 
 def softmax_cotangent(g: Array, p: Array, axis: Axis = -1) -> Array:
-    return balanced(p * (g - jnp.sum(p * g, axis, keepdims=True)), p, axis)
+    return balanced(p * (g - _sum(p * g, axis)), p, axis)
 
 
 def log_softmax_cotangent(
@@ -28,5 +29,11 @@ def log_softmax_cotangent(
 ) -> Array:
     """`g - p * sum(g)`, and 0 where `where` is false and throughout a fully masked row."""
     g = masked(g, where, 0)
-    unmasked = jnp.sign(jnp.sum(p, axis, keepdims=True))
-    return balanced(g - p * jnp.sum(g, axis, keepdims=True), p, axis) * unmasked
+    unmasked = jnp.sign(_sum(p, axis))
+    return balanced(g - p * _sum(g, axis), p, axis) * unmasked
+
+
+def _sum(x: Array, axis: Axis) -> Array:
+    """Along the last axis, XLA runs a whole formula of plain sums row by row, within the cache."""
+    axes = axes_of(axis, x.ndim)
+    return jnp.sum(x, axes, keepdims=True) if x.ndim - 1 in axes else sums([x], axes)[0]

@@ -46,7 +46,9 @@ def vector_norm_cotangent(g: Array, x: Array, value: Array, ord: float, axis: in
     if ord == 1:
         return g * direction(x)
     if math.isinf(ord):
-        return shared(g, jnp.abs(x), value, axis)[0] * direction(x)
+        # If this were the forward's own abs(x), XLA would store it.
+        magnitudes = jnp.abs(x) if jnp.iscomplexobj(x) else jnp.where(x < 0, -x, x)
+        return shared(g, magnitudes, value, axis)[0] * direction(x)
     flat = (x == 0) | (value == 0)
     ratio = jnp.where(flat, 1, jnp.abs(x) / nonzero(value))
     return g * jnp.where(flat, 0, direction(x) * ratio ** (ord - 1))

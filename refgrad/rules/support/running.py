@@ -18,7 +18,7 @@ def product_cotangent(g: Array, x: Array, product: Array, in_range: Array, axis:
 
     def by_division() -> Array:
         # Splitting off a rough root keeps both g * product and product / x within range.
-        root = power_of_two(log_magnitude(product) / 2, x.dtype)
+        root = power_of_two(log_magnitude(product) // 2, x.dtype)
         return g * (product / root) / x * root
 
     def by_multiplication() -> Array:
@@ -39,10 +39,10 @@ def running_product_cotangent(g: Array, x: Array, y: Array, in_range: Array, axi
 
     def rescaled() -> Array:
         level, exponents = levelled(x, axis, cumsum)
-        zeros = jnp.minimum(cumsum((x == 0).astype(jnp.int32), axis), ZEROS_THAT_MATTER)
+        zeros = jnp.minimum(cumsum((x == 0).astype(jnp.float32), axis), ZEROS_THAT_MATTER)
         heights = exponents + ZERO_EXPONENT * zeros
         # s[t] is held in units of the largest product of entries that follow t without a gap.
-        units = lax.cummax(heights, axis, reverse=True) - heights
+        units = (cumextreme(heights, axis, True, True) - heights).astype(jnp.int32)
         ratios = scaled(x, units - shifted(units, axis, 0))
         s = recurrence(ratios, scaled(g, -units), axis, transposed=True)
         before = shifted(cumprod(level, axis, False), axis, 1)
