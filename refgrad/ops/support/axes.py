@@ -82,11 +82,12 @@ def sums(terms: Sequence[Array], axes: Axes) -> list[Array]:
         return [jnp.sum(term, axes, keepdims=True) for term in terms]
 
     def together(*terms: Array) -> list[Array]:
-        # Stacked, so that the library's kernel for the last step does not take in what follows.
         pairs = lax.complex(terms[0], terms[-1])
-        stacks = (jnp.stack([z.real, z.imag]) for z in _folded(pairs, axes))
+        stacks = (jnp.stack([z.real, z.imag][: len(terms)]) for z in _folded(pairs, axes))
         totals = (jnp.sum(stack, [i + 1 for i in axes], keepdims=True) for stack in stacks)
-        return list(functools.reduce(jnp.add, totals))[: len(terms)]
+        # A rounding that changes nothing keeps the library from taking in what follows.
+        info = jnp.finfo(terms[0].dtype)
+        return list(lax.reduce_precision(functools.reduce(jnp.add, totals), info.nexp, info.nmant))
 
     if terms[0].dtype in (jnp.float32, jnp.float64) and _folding_pays(terms[0], axes):
         return lax.platform_dependent(*terms, cpu=together, default=separately)
