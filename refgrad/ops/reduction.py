@@ -290,7 +290,8 @@ def norm(
         case(REALS("m n")),
         case(TIES("m 2*n"), axis=1),
         case(REALS("m 1"), axis=1),
-    ]
+    ],
+    widen=False,
 )
 def median(
     a: ArrayLike,

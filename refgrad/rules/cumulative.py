@@ -79,15 +79,21 @@ def diff(
         return None, None, None
     axis = axis_index(axis, a.ndim)
 
-    def padded(g: Array, before: int, after: int) -> Array:
-        edges = [(before, after, 0) if i == axis else (0, 0, 0) for i in range(g.ndim)]
-        return lax.pad(g, jnp.zeros((), g.dtype), edges)
+    def undone(g: Array, start: int, stop: int) -> Array:
+        """`g[t-1] - g[t]` for `t` from `start` to `stop`, with zeros beyond the ends of `g`."""
 
-    for _ in range(n):
-        g = padded(g, 1, 0) - padded(g, 0, 1)
+        def window(back: int) -> Array:
+            edges = (back - start, stop - back - g.shape[axis], 0)
+            padding = [edges if i == axis else (0, 0, 0) for i in range(g.ndim)]
+            return lax.pad(g, jnp.zeros((), g.dtype), padding)
+
+        return window(1) - window(0)
+
+    for _ in range(n - 1):
+        g = undone(g, 0, g.shape[axis] + 1)
     start = 0 if prepend is None else prepend.shape[axis] if prepend.ndim else 1
-    dprepend, da, dappend = jnp.split(g, [start, start + a.shape[axis]], axis)
-    return da, dprepend, dappend
+    stop = start + a.shape[axis]
+    return undone(g, start, stop), undone(g, 0, start), undone(g, stop, g.shape[axis] + 1)
 
 
 def _linear_recurrence(a: Array, b: Array) -> tuple[Array, None]:

@@ -90,4 +90,4 @@ def group_norm(g: Array, x: Array, scale: Array, num_groups: int, saved: Normali
 @rule(ops.l2_normalize, forward=normalizers.l2_normalize)
 def l2_normalize(g: Array, x: Array, axis: Axis, saved: Normalizer) -> Array:
     y, sample = saved(x), Sample(axes_of(axis, x.ndim))
-    return projected(g, y, saved, (0, *sums([g * y], sample.axes)), sample)
+    return projected(g, y, saved, (0, sums([g * y], sample.axes)[0]), sample)

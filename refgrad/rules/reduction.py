@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from refgrad.core import Array, Axis, BoolArray, DTypeLike, IntArray, Shaped, rule
+from refgrad.core import Array, Axis, BoolArray, DTypeLike, IntArray, Shaped, rule, widened
 from refgrad.ops import reduction as ops
 from refgrad.ops.support import norms, products, statistics
 from refgrad.ops.support.axes import (
@@ -151,12 +151,12 @@ def _median(a: Array, axis: Axis, out: None, keepdims: bool) -> tuple[Array, lis
         jnp.where(undefined, jnp.nan, lax.index_in_dim(ordered, i, along))
         for i in ((n - 1) // 2, n // 2)
     )
-    return products.typed_like((low + high) / 2, like), [low, high]
+    return products.typed_like((widened(low) + high) / 2, like), [low, high]
 
 
 @rule(ops.median, forward=_median)
 def median(g: Array, a: Array, axis: Axis, saved: list[Array]) -> Array:
-    low, high = (shared(g / 2, a, middle, axis)[0] for middle in saved)
+    low, high = (shared(widened(g) / 2, a, middle, axis)[0] for middle in saved)
     return low + high
 
 

@@ -1,5 +1,6 @@
 """Means and variances that survive a large mean, and squares that overflow or underflow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,14 +35,14 @@ class Sample:
 
     def largest(self, magnitudes: Array) -> Array:
         largest = jnp.max(magnitudes, self.axes, keepdims=True, initial=0, where=self.where)
-        return self.pooled(largest, jnp.maximum)
+        return self.pooled(largest, jnp.max)
 
-    def pooled(self, x: Array, combine: jnp.ufunc = jnp.add) -> Array:
+    def pooled(self, x: Array, reduce: Callable[..., Array] = jnp.sum) -> Array:
         """A statistic of each channel, combined within each group."""
         if self.group <= 1:
             return x
         groups = x.reshape(*x.shape[:-1], x.shape[-1] // self.group, self.group)
-        return jnp.repeat(combine.reduce(groups, axis=-1), self.group, axis=-1)
+        return jnp.repeat(reduce(groups, axis=-1), self.group, axis=-1)
 
 
 class Moments(NamedTuple):

@@ -124,7 +124,8 @@ def scanned(a: ArrayLike, axis: int | None, result: Array | Shaped) -> tuple[Arr
     return x, axis_index(axis or 0, x.ndim)
 
 
-def recurrence_operands(a: Array, b: Array) -> list[Array]:
+def recurrence_operands(a: Array, b: Array) -> tuple[Array, Array]:
     if a.ndim == b.ndim == 0:
         raise ValueError("a or b must have an axis to run along")
-    return [x.astype(jnp.result_type(a, b)) for x in jnp.broadcast_arrays(a, b)]
+    a, b = (x.astype(jnp.result_type(a, b)) for x in jnp.broadcast_arrays(a, b))
+    return a, b

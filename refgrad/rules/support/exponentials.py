@@ -17,11 +17,11 @@ def balanced(cotangent: Array, p: Array, axis: Axis) -> Array:
 
     The exact cotangent sums to 0, so the sum of this one is its error, which is spread like `p`.
     """
-    return cotangent - p * _sums([cotangent], axis)[0]
+    return cotangent - p * _sum(cotangent, axis)
 
 
 def softmax_cotangent(g: Array, p: Array, axis: Axis = -1) -> Array:
-    return balanced(p * (g - _sums([p * g], axis)[0]), p, axis)
+    return balanced(p * (g - _sum(p * g, axis)), p, axis)
 
 
 def log_softmax_cotangent(
@@ -29,13 +29,10 @@ def log_softmax_cotangent(
 ) -> Array:
     """`g - p * sum(g)`, and 0 where `where` is false and throughout a fully masked row."""
     g = masked(g, where, 0)
-    total, mass = _sums([g, p], axis)
-    return balanced(g - p * total, p, axis) * jnp.sign(mass)
+    return balanced(g - p * _sum(g, axis), p, axis) * jnp.sign(_sum(p, axis))
 
 
-def _sums(terms: list[Array], axis: Axis) -> list[Array]:
+def _sum(x: Array, axis: Axis) -> Array:
     """Along the last axis, XLA runs a whole formula of plain sums row by row, within the cache."""
-    axes = axes_of(axis, terms[0].ndim)
-    if terms[0].ndim - 1 in axes:
-        return [jnp.sum(term, axes, keepdims=True) for term in terms]
-    return sums(terms, axes)
+    axes = axes_of(axis, x.ndim)
+    return jnp.sum(x, axes, keepdims=True) if x.ndim - 1 in axes else sums([x], axes)[0]

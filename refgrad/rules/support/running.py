@@ -81,8 +81,7 @@ def running_logsumexp_cotangent(
 
 
 def _first(x: Array, axis: int, reverse: bool) -> Array:
-    ends = (-1, None) if reverse else (0, min(1, x.shape[axis]))
-    return lax.stop_gradient(lax.slice_in_dim(x, *ends, axis=axis)) if x.size else x
+    return lax.stop_gradient(lax.index_in_dim(x, -1 if reverse else 0, axis)) if x.size else x
 
 
 def _weights(x: Array, axis: int, reverse: bool) -> Array:

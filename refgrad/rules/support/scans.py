@@ -43,8 +43,9 @@ def cumprod(x: Array, axis: int, reverse: bool = False) -> Array:
 
 @cumprod.defjvp
 def _(axis: int, reverse: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    y = cumprod(*primals, axis, reverse)
-    return y, recurrence(*primals, shifted(y, axis, 1, reverse) * tangents[0], axis, reverse)
+    (x,), (dx,) = primals, tangents
+    y = cumprod(x, axis, reverse)
+    return y, recurrence(x, shifted(y, axis, 1, reverse) * dx, axis, reverse)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
