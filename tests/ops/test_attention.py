@@ -62,6 +62,15 @@ def test_tiles_that_divide_nothing_match_jax(bias, options, small_tiles):
         np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
+def test_a_long_sequence_matches_jax(small_tiles):
+    arrays = [normal(37, 1, 2, seed=seed) for seed in range(3)]
+    ours, theirs = (
+        value_and_gradients(partial(library.dot_product_attention, is_causal=True), *arrays)
+        for library in (refgrad, jax.nn)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
 def test_the_accelerators_path_multiplies_half_types(monkeypatch):
     arrays = [normal(6, 2, 8, seed=seed).astype(jnp.bfloat16) for seed in range(3)]
     function = partial(refgrad.dot_product_attention, is_causal=True)

@@ -15,7 +15,7 @@ from refgrad.ops.support.sliding_windows import Windows
 
 MOST_COPIES = 9
 FEWEST_CHANNELS = 8
-PIXELS_IN_CACHE = 1024
+PIXELS_IN_CACHE = 2048
 
 
 def shifts_cotangent(windows: Windows) -> bool:
