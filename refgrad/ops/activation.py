@@ -59,10 +59,11 @@ def _with_parameter(parameter: Domain) -> list[Case]:
     ]
 
 
-@op(pointwise(NONZERO, _kinks(0.0, 1.0)), widen=False)
+@op(pointwise(NONZERO, _kinks(0.0, 1.0)), twin=jax.nn.relu, widen=False)
 def relu(x: ArrayLike) -> Array:
     """`max(x, 0)`. The slope at 0 is 0."""
-    return jax.nn.relu(real_only(x))
+    x = real_only(x)
+    return jnp.where(x <= 0, 0, x)
 
 
 @op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.sigmoid)
@@ -77,10 +78,11 @@ def silu(x: ArrayLike) -> Array:
     return sigmoids.gated(inexact(x))
 
 
-@op(pointwise(WIDE, _kinks(0.0, 6.0)), widen=False)
+@op(pointwise(WIDE, _kinks(0.0, 6.0)), twin=jax.nn.relu6, widen=False)
 def relu6(x: ArrayLike) -> Array:
     """`min(max(x, 0), 6)`. The slope at 0 and at 6 is 0."""
-    return jax.nn.relu6(real_only(x))
+    x = real_only(x)
+    return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6.0, x))
 
 
 @op(_with_parameter(REALS))

@@ -52,13 +52,13 @@ def power(g: Array, x1: Array, x2: Array | int, result: Array) -> tuple[Array, A
 
 
 @rule(ops.maximum)
-def maximum(g: Array, x: Array, y: Array) -> tuple[Array, ...]:
-    return _shared(g, jnp.maximum(x, y), x < y, y < x)
+def maximum(g: Array, x: Array, y: Array) -> Pair:
+    return _if_larger(g, x, y), _if_larger(g, y, x)
 
 
 @rule(ops.minimum)
-def minimum(g: Array, x: Array, y: Array) -> tuple[Array, ...]:
-    return _shared(g, jnp.minimum(x, y), x > y, y > x)
+def minimum(g: Array, x: Array, y: Array) -> Pair:
+    return _if_larger(g, y, x), _if_larger(g, x, y)
 
 
 @rule(ops.clip)
@@ -111,6 +111,11 @@ def logaddexp2(g: Array, x1: Array, x2: Array) -> Pair:
 @rule(ops.copysign)
 def copysign(g: Array, x1: Array, x2: Array) -> tuple[Array, None]:
     return jnp.where(jnp.signbit(x2), -g, g) * jnp.sign(x1), None
+
+
+def _if_larger(g: Array, x: Array, y: Array) -> Array:
+    """`g` where `x > y`, half of it in a tie, 0 where `x < y`, and NaN if either is NaN."""
+    return jnp.where(x < y, 0, g * jnp.where(x > y, 1, jnp.where(x == y, 1 / 2, jnp.nan)))
 
 
 def _shared(g: Array, value: Array, *beaten: Array) -> tuple[Array, ...]:

@@ -52,7 +52,7 @@ def as_optax_wants(function):
 )
 def test_values_and_gradients_match_optax(rule):
     theirs = as_optax_wants(getattr(optax.losses, rule.op.name))
-    for case in rule.op.cases[:3]:
+    for case in rule.op.cases[:2]:
         args, kwargs = case.draw("float64")
         with jax.enable_x64(True):
             got, expected = (

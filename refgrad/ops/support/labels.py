@@ -62,9 +62,9 @@ def one_class_axis(
             x = jnp.moveaxis(jnp.broadcast_to(x, shape), axes, range(-len(axes), 0))
             return lax.collapse(x, x.ndim - len(axes))
 
-        logits, axis, where = flattened(logits), -1, None if where is None else flattened(where)
-    axis = normalize_axis_index(axis, logits.ndim)
-    return logits, column(labels, logits.shape, axis), axis, where
+        logits, where = flattened(logits), None if where is None else flattened(where)
+    along = normalize_axis_index(-1 if isinstance(axis, tuple) else axis, logits.ndim)
+    return logits, column(labels, logits.shape, along), along, where
 
 
 def hits(labels: Array, shape: tuple[int, ...], axis: int) -> Array:

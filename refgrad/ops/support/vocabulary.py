@@ -9,7 +9,7 @@ from refgrad.core import IntArray
 from refgrad.ops.support import labels as labelled
 from refgrad.ops.support.exponentials import peak
 
-CHUNK_LOGITS = 2**20
+CHUNK_LOGITS = 2**21
 NARROWEST = 256  # a matmul with fewer columns runs well below peak
 
 
@@ -61,7 +61,7 @@ def cross_entropy(chunks: Chunks) -> tuple[Array, labelled.Contest]:
         return (own, largest, rivals * jnp.exp(previous - largest) + added), None
 
     zeros = jnp.zeros_like(chunks.x, shape=chunks.labels.shape)
-    start = (zeros + jnp.nan, zeros + jnp.finfo(zeros.dtype).min, zeros)
+    start: tuple[Array, ...] = (zeros + jnp.nan, zeros + jnp.finfo(zeros.dtype).min, zeros)
     (own, largest, rivals), _ = lax.scan(absorb, start, chunks.offsets)
     in_range = (chunks.labels >= 0) & (chunks.labels < chunks.classes)
     return labelled.settled(own, in_range, largest, rivals)
