@@ -11,5 +11,10 @@ def forget_compilations():
     jax.clear_caches()
 
 
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("REFGRAD_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=2, help="how many seeds the corpus is run under")

@@ -9,7 +9,8 @@ import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from refgrad.reports.terminal import say
 from refgrad.sweeps.mistakes import UsageError, suggestion
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _dispatch(arguments)
+        return parse(arguments)()
     except KeyboardInterrupt:
         say("Interrupted. The same command resumes a sweep where it stopped.", stderr=True)
         return 130
@@ -56,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
 
 
-def _dispatch(arguments: Sequence[str]) -> int:
+def parse(arguments: Sequence[str]) -> Callable[[], int]:
+    """What the command line asks for, as a function that does it and gives the exit status."""
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         "refgrad",
@@ -75,8 +77,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
         module.configure(command)
     if not arguments or arguments[0] in ("-h", "--help"):
         parser.print_help(None if arguments else sys.stderr)
-        return 0 if arguments else 2
+        return lambda: 0 if arguments else 2
     name, *rest = arguments
     if name not in modules:
         raise UsageError(f"{name!r} is not a command. {suggestion(name, modules)}")
-    return modules[name].run(commands.choices[name].parse_intermixed_args(rest))
+    return partial(modules[name].run, commands.choices[name].parse_intermixed_args(rest))

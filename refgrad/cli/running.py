@@ -89,7 +89,7 @@ def _pool(options: argparse.Namespace, progress: Progress) -> Pool:
     if options.jobs:
         raise UsageError("--jobs does not apply with --scheduler: the cluster has its own workers")
     if not importlib.util.find_spec("distributed"):
-        raise UsageError("--scheduler needs Dask: pip install 'refgrad[cluster]'")
+        raise UsageError("--scheduler needs Dask, which is refgrad's `cluster` extra")
     from refgrad.sweeps.cluster import ClusterPool
 
     return ClusterPool(options.scheduler, progress.note)

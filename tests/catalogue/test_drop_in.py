@@ -86,7 +86,7 @@ def variations(rng, rule, case):
         return np.ones(x.shape, jnp.dtype(kind)) if isinstance(kind, str) else kind(1)
 
     for dtype in ("float32", "bfloat16", "complex64"):
-        if case in rule.op.cases_for(dtype):
+        if dtype in rule.op.dtypes and dtype in (case.dtypes or [dtype]):
             yield case.draw(dtype)
     for _ in range(2):
         yield jax.tree.map(swapped, case.draw())

@@ -7,11 +7,6 @@ from refgrad.sweeps.runner import run_sweep
 from refgrad.sweeps.store import locked
 
 
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("REFGRAD_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
-
-
 @pytest.fixture
 def sweep(tmp_path):
     def run(jobs, out="out", workers=1, pool=None, **options):
