@@ -48,7 +48,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiling:
-    rows: int  # queries in a tile, or twice as many if they see many keys
+    rows: int  # queries in a tile
     scores: int  # heads and sequences share a tile while it holds no more scores than this
 
     def add_up(
@@ -87,12 +87,11 @@ class Tiling:
     def _bands(self, queries: int, keys: int, reach: tuple[int, int]) -> dict[tuple, list[tuple]]:
         """By shape, the corners of the parts of one head's matrix that are not wholly masked."""
         before, after = reach
-        most = self.rows * (2 if min(keys, before + after) >= 2 * WIDTHS * self.rows else 1)
-        tops = np.arange(0, queries, most)
-        rows = np.minimum(most, queries - tops)
+        tops = np.arange(0, queries, self.rows)
+        rows = np.minimum(self.rows, queries - tops)
         firsts = np.maximum(tops - before, 0)
         widths = np.minimum(tops + rows + after, keys) - firsts
-        step = most * max(1, -(-widths.max() // (WIDTHS * most)))
+        step = self.rows * max(1, -(-widths.max() // (WIDTHS * self.rows)))
         widths = np.minimum(-(-widths // step) * step, widths.max())
         bands = defaultdict(list)
         for top, height, first, width in np.transpose([tops, rows, firsts, widths]).tolist():
@@ -101,5 +100,5 @@ class Tiling:
         return bands
 
 
-IN_CACHE = Tiling(rows=128, scores=2**19)
-ON_ACCELERATOR = Tiling(rows=512, scores=2**27)
+IN_CACHE = Tiling(rows=128, scores=2**18)
+ON_ACCELERATOR = Tiling(rows=1024, scores=2**27)
