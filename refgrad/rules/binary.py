@@ -115,7 +115,7 @@ def copysign(g: Array, x1: Array, x2: Array) -> tuple[Array, None]:
 
 def _if_larger(g: Array, x: Array, y: Array) -> Array:
     """`g` where `x > y`, half of it in a tie, 0 where `x < y`, and NaN if either is NaN."""
-    return jnp.where(x < y, 0, g * jnp.where(x > y, 1, jnp.where(x == y, 1 / 2, jnp.nan)))
+    return jnp.where(x < y, 0, g * jnp.where(x > y, 1, jnp.where(x <= y, 1 / 2, jnp.nan)))
 
 
 def _shared(g: Array, value: Array, *beaten: Array) -> tuple[Array, ...]:
