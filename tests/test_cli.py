@@ -53,8 +53,7 @@ dtypes = ["float32"]
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("REFGRAD_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("kernels.py").write_text(KERNELS)
     Path("gated.toml").write_text(GATED)

@@ -19,6 +19,11 @@ def is_inexact(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def as_array(x: Any) -> Any:
+    """JAX hands a custom rule its literals as Python scalars."""
+    return jnp.asarray(x) if isinstance(x, int | float | complex) else x
+
+
 def is_complex(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.complexfloating)
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from refgrad.core import sharding
 from refgrad.core.broadcasting import sum_to
-from refgrad.core.dtypes import accumulator, converted, is_complex, is_inexact, widened
+from refgrad.core.dtypes import accumulator, as_array, converted, is_complex, is_inexact, widened
 from refgrad.core.op import Op, Role
 from refgrad.core.types import Shaped, Static
 
@@ -67,7 +67,7 @@ class Call:
         return self._finished(result, arrays), kept
 
     def _bwd(self, kept: Arrays, g: Any) -> tuple[Arrays]:
-        kept, g = jax.tree.map(_as_array, (kept, g))
+        kept, g = jax.tree.map(as_array, (kept, g))
         available = kept | self._working({n: kept[n] for n in self.types if n in kept})
         available = self.shapes | available | self.options
         wanted = {name: available[name] for name in self.needs}
@@ -121,11 +121,6 @@ def _batched_in_front(y: Array) -> Array:
     silently transposes the result when a tuned forward leaves it elsewhere.
     """
     return jax.lax.squeeze(jax.lax.expand_dims(y, [0]), [0])
-
-
-def _as_array(x: Any) -> Any:
-    """JAX hands literals back as Python scalars."""
-    return jnp.asarray(x) if isinstance(x, int | float | complex) else x
 
 
 def _fitted(cotangent: Any, like: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from refgrad.core.dtypes import is_inexact
+from refgrad.core.dtypes import as_array, is_inexact
 from refgrad.core.partition import partition
 
 P = ParamSpec("P")
@@ -37,6 +37,7 @@ def with_jvp(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _push_forward(call: Callable[[list], Any], arrays: list, tangents: list) -> tuple[Any, Any]:
+    arrays, tangents = jax.tree.map(as_array, (arrays, tangents))
     floats, with_floats = partition(arrays, is_inexact)
 
     def float_results(floats: list) -> tuple[list, Any]:

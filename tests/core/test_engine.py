@@ -95,6 +95,7 @@ def test_sequences_indices_and_a_tuned_forward():
 def test_forward_mode_and_second_order():
     np.testing.assert_array_equal(jax.jacfwd(with_jvp(scale))(X[0], 3.0), 3 * np.eye(3))
     assert jax.jit(jax.jacfwd(lambda x, i: with_jvp(pick)([x, 2 * x], i)[0]))(1.0, 1) == 2
+    assert jax.jvp(with_jvp(scale), (2.0, 3.0), (1.0, 1.0)) == (6, 5)
     assert jax.hessian(lambda x: scale(x, x))(1.0) == 2
     assert jax.grad(jax.grad(jax.checkpoint(lambda x: scale(x, x))))(1.0) == 2
 

@@ -36,8 +36,7 @@ OPS = {"add": add, "tanh": tanh, "transpose": transpose, "sin": sin, "exp": exp}
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("REFGRAD_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("adapter.py").write_text(ADAPTER)
 
