@@ -72,14 +72,14 @@ def test_a_long_sequence_matches_jax(small_tiles):
 
 
 def test_the_accelerators_path_multiplies_half_types(monkeypatch):
-    arrays = [normal(6, 2, 8, seed=seed).astype(jnp.bfloat16) for seed in range(3)]
+    arrays = [normal(6, 2, 8, seed=seed).astype(jnp.float16) for seed in range(3)]
     function = partial(refgrad.dot_product_attention, is_causal=True)
     on_cpu = value_and_gradients(function, *arrays)
     jax.clear_caches()
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
     elsewhere = value_and_gradients(function, *arrays)
     jax.clear_caches()
-    np.testing.assert_allclose(np.float32(elsewhere), np.float32(on_cpu), atol=0.03)
+    np.testing.assert_allclose(np.float32(elsewhere), np.float32(on_cpu), atol=0.005)
 
 
 HIDDEN = np.array([[True, False, True], [False, False, False]])

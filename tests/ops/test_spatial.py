@@ -76,10 +76,10 @@ def test_conv_matches_lax(platform):
 
 @pytest.mark.parametrize("corner", [1, np.inf])
 def test_conv_of_several_chunks_keeps_an_infinity_to_its_taps(corner):
-    x = normal(2, 33, 33, 8)
+    x = normal(2, 33, 33, 16)
     x[0, 0, 0, 0] = corner
-    twin = refgrad.conv.rule.op.twin
-    ours, theirs = (value_and_gradients(f, x, normal(3, 3, 8, 2))[2] for f in (refgrad.conv, twin))
+    both = (partial(f, groups=2) for f in (refgrad.conv, refgrad.conv.rule.op.twin))
+    ours, theirs = (value_and_gradients(f, x, normal(3, 3, 8, 2))[2] for f in both)
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 

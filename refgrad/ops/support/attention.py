@@ -81,10 +81,12 @@ class Attention:
         return jnp.zeros_like(self.query, self.scale.dtype, [self.sizes[axis] for axis in axes])
 
     def on_platform(self, compute: Callable[..., Any], *more: Any) -> Any:
-        """`compute(attention, tiling, *more)`. The CPU needs half types widened."""
+        """`compute(attention, tiling, *more)`. The CPU needs float16 widened."""
 
         def on_cpu(attention: Attention, *more: Any) -> Any:
-            return compute(jax.tree.map(widened, attention), IN_CACHE, *more)
+            if attention.query.dtype == jnp.float16:
+                attention = jax.tree.map(widened, attention)
+            return compute(attention, IN_CACHE, *more)
 
         def elsewhere(attention: Attention, *more: Any) -> Any:
             return compute(attention, ON_ACCELERATOR, *more)

@@ -17,6 +17,7 @@ from refgrad.core import sum_to
 from refgrad.ops.support.platforms import largest_divisor
 
 TILED = "bkts"
+SHORT_SCORES = 2**21
 WIDTHS = 4  # each width of tile is compiled apart, so widths are rounded up to this many
 
 
@@ -77,8 +78,11 @@ class Tiling:
         """Each shape of tile, with the corners of the tiles of that shape."""
         if not all(sizes[axis] for axis in "bkgts"):
             return
+        # Short sequences make small products, which keep the threads busy only in large batches.
+        short = max(sizes["t"], sizes["s"]) <= 2 * self.rows
+        scores = max(self.scores, SHORT_SCORES) if short else self.scores
         for (rows, width), corners in self._bands(sizes["t"], sizes["s"], reach).items():
-            room = self.scores // (sizes["g"] * rows * width)
+            room = scores // (sizes["g"] * rows * width)
             heads = largest_divisor(sizes["k"], room)
             batch = largest_divisor(sizes["b"], room // heads)
             grid = product(range(0, sizes["b"], batch), range(0, sizes["k"], heads), corners)

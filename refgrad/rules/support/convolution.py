@@ -48,7 +48,7 @@ def kernel_gradient(
         channels = x.shape[-1] // groups
         if is_narrow((channels, g.shape[-1]), groups):
             return _stencil_kernel_gradient(g, x, windows, groups)
-        if not patches.suit(windows, channels):
+        if not patches.suit(windows, channels, groups):
             return dense(g, x)
         product = partial(
             patches.kernel_gradient, windows=windows, groups=groups, precision=precision

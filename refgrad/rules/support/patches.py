@@ -22,10 +22,11 @@ def shifts_cotangent(windows: Windows) -> bool:
     return windows.strides[-1] == 1 and 1 < windows.shape[-1] < windows.taps
 
 
-def suit(windows: Windows, channels: int) -> bool:
+def suit(windows: Windows, channels: int, groups: int) -> bool:
     """Whether the product beats XLA's convolution, for groups of this many input channels."""
     few_copies = max(side.taps for side in _sides(windows)) <= MOST_COPIES
-    pays = shifts_cotangent(windows) or windows.taps <= 3 * prod(windows.strides)
+    xla_is_slow = groups > 1 or windows.rank > 2
+    pays = (xla_is_slow and shifts_cotangent(windows)) or windows.taps <= 3 * prod(windows.strides)
     return channels >= FEWEST_CHANNELS and few_copies and pays
 
 
