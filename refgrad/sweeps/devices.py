@@ -26,7 +26,10 @@ class Environment:
 
 def survey(backend: str) -> Environment:
     """This process's libraries and device. It starts JAX only for an accelerator."""
-    versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
+    installed = ((name, importlib.metadata.distributions(name=name)) for name in LIBRARIES)
+    versions = {
+        name: found.version for name, each in installed if (found := next(iter(each), None))
+    }
     versions["python"] = platform.python_version()
     device, count = "cpu:0", 1
     if backend != "cpu":
