@@ -178,6 +178,9 @@ def softplus(x: ArrayLike) -> Array:
 @op(pointwise(NONZERO, _kinks(0.0, 30.0)), dtypes=INEXACT, twin=jax.nn.soft_sign)
 def soft_sign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`. It is ±1 at ±inf."""
+    x = jnp.asarray(x)
+    if x.dtype == bool:  # whether the result is weakly typed depends on the version of JAX
+        return jax.nn.soft_sign(x)
     x = inexact(x)
     return jnp.where(jnp.isinf(x), jnp.sign(x), x / (1 + jnp.abs(x)))
 
