@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from refgrad.core import (
+    COMPLEX,
     FLOATS,
     INEXACT,
     MASK,
@@ -33,6 +34,7 @@ from refgrad.ops.support.exponentials import nonzero
 
 NEAR_ONE = between(0.9, 1.1)
 SOME_OF_FOUR = values([True, False, True, True])
+LAPACK_TYPES = ("float32", "float64", *COMPLEX)
 
 
 def reductions(domain: Domain, label: str, *more: Case) -> list[Case]:
@@ -257,8 +259,8 @@ def logsumexp(
         case(NONZERO("m n"), math.inf, axis=1).bench("order inf", m=4096, n=1024),
         case(NONZERO("b m n"), 1, axis=(2, 0)),
         case(NONZERO("m n"), -math.inf),
-        case(REALS("m b n"), 2, axis=(2, 0)).only(*INEXACT[2:]),
-        case(REALS("n+2 n"), "nuc", keepdims=True).only(*INEXACT[2:]),
+        case(REALS("m b n"), 2, axis=(2, 0)).only(*LAPACK_TYPES),
+        case(REALS("n+2 n"), "nuc", keepdims=True).only(*LAPACK_TYPES),
         case(values([[0.0, 0.0], [3.0, 0.0]], smooth=False), axis=1),
         case(REALS("m 0"), axis=1),
     ],

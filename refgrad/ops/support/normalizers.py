@@ -44,11 +44,10 @@ def standardize(
         raise ValueError(f"algorithm must be 'fast' or 'stable', not {algorithm!r}")
     if jnp.ndim(epsilon):
         raise ValueError(f"epsilon must be a scalar, but its shape is {jnp.shape(epsilon)}")
-    x = inexact(x) if mean is None or variance is None else jnp.asarray(x)
-    z = x if mean is None else x - mean
+    z = inexact(x if mean is None else jnp.subtract(x, mean))
     sample = Sample(axes_of(axis, z.ndim), where)
     if variance is None and mean is not None and algorithm == "fast":
-        variance = jnp.maximum(raw_variance(x, axis, mean, where), 0)
+        variance = jnp.maximum(raw_variance(inexact(x), axis, mean, where), 0)
     if variance is None:
         found, gain = normalizer(z, sample, epsilon, centered=mean is None)
     elif mean is None:
