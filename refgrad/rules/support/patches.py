@@ -25,8 +25,10 @@ def shifts_cotangent(windows: Windows) -> bool:
 def suit(windows: Windows, channels: int, groups: int) -> bool:
     """Whether the product beats XLA's convolution, for groups of this many input channels."""
     few_copies = max(side.taps for side in _sides(windows)) <= MOST_COPIES
-    xla_is_slow = groups > 1 or windows.rank > 2
-    pays = (xla_is_slow and shifts_cotangent(windows)) or windows.taps <= 3 * prod(windows.strides)
+    if groups > 1 or windows.rank > 2:
+        pays = shifts_cotangent(windows) or windows.taps <= 3 * prod(windows.strides)
+    else:
+        pays = windows.taps <= prod(windows.strides)
     return channels >= FEWEST_CHANNELS and few_copies and pays
 
 
