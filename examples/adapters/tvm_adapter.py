@@ -81,6 +81,7 @@ def by_relax(function):
         except Exception as error:  # TVM's errors share no narrower class
             raise NotImplementedError("Relax cannot build the forward") from error
         results = [y.numpy() for y in forward(*arrays)]
+        require(all(y.dtype.kind == "f" for y in results), "gradients in this dtype")
 
         def pull_back(cotangents):
             _, gradients = compiled(results)(*arrays, *cotangents)
@@ -136,11 +137,6 @@ def split(ary, indices_or_sections, axis=0):
     cuts, size = indices_or_sections, shape_of(ary)[axis]
     require(isinstance(cuts, int) or all(0 < cut < size for cut in cuts), "cuts out of range")
     return R.split(ary, cuts, axis)
-
-
-def take(a, indices, axis=None, *, mode=None):
-    """Without a mode, Relax reads out of bounds. Wrapping also counts from the end."""
-    return R.take(a, indices, axis, mode or "wrap")
 
 
 def cross_entropy(probabilities, targets):
@@ -223,7 +219,6 @@ FUNCTIONS = {
     "expand_dims": lambda a, axis: R.expand_dims(a, listed(axis)),
     "reshape": lambda a, shape: R.reshape(a, listed(shape)),
     "broadcast_to": lambda array, shape: R.broadcast_to(array, listed(shape)),
-    "take": take,
     "matmul": lambda a, b: R.matmul(a, b),
     "softmax": along_one_axis(R.nn.softmax),
     "log_softmax": along_one_axis(R.nn.log_softmax),
@@ -233,4 +228,18 @@ FUNCTIONS = {
     "max_pool": max_pool,
     "avg_pool": avg_pool,
 }
-OPS = {name: by_relax(function) for name, function in FUNCTIONS.items()}
+take_in_range = by_relax(lambda a, indices, axis: R.take(a, indices, axis))
+
+
+def take(a, indices, axis=None, *, unique_indices=False, indices_are_sorted=False):
+    """The gradient writes outside its buffer at a negative axis or an index out of range.
+
+    That would corrupt the worker, and with it the verdicts on later cases.
+    """
+    size = a.size if axis is None else a.shape[axis]
+    indices = np.where(indices < 0, indices + size, indices)
+    require(np.all((indices >= 0) & (indices < size)), "a safe gradient for indices out of range")
+    return take_in_range(a, indices, axis and axis % a.ndim)
+
+
+OPS = {name: by_relax(function) for name, function in FUNCTIONS.items()} | {"take": take}
