@@ -44,7 +44,9 @@ def standardize(
         raise ValueError(f"algorithm must be 'fast' or 'stable', not {algorithm!r}")
     if jnp.ndim(epsilon):
         raise ValueError(f"epsilon must be a scalar, but its shape is {jnp.shape(epsilon)}")
-    z = inexact(x if mean is None else jnp.subtract(x, mean))
+    z = inexact(x) if mean is None else jnp.subtract(x, mean)
+    if variance is None:
+        z = inexact(z)
     sample = Sample(axes_of(axis, z.ndim), where)
     if variance is None and mean is not None and algorithm == "fast":
         variance = jnp.maximum(raw_variance(inexact(x), axis, mean, where), 0)
@@ -57,7 +59,7 @@ def standardize(
         one, zero = jnp.ones((), z.dtype), jnp.zeros((), z.dtype)
         found, gain = Moments(one, zero, zero, zero), lax.rsqrt(variance + epsilon)
     if where is not None:
-        gain = jnp.where(sample.size(z) == 0, 0, gain)
+        gain = jnp.where(sample.size(inexact(z)) == 0, 0, gain)
     normalize = Normalizer(found, gain)
     return normalize(z), normalize
 
