@@ -1,38 +1,24 @@
-"""Every case is certified in float32, and one in each other dtype.
+"""Each op's first case passes every check, and a sample of the others passes the usual ones.
 
-`configs/full.toml` has every case in every dtype; so has this test with REFGRAD_ALL_DTYPES=1.
+`make certify` runs every case in float32 and bfloat16, and `configs/full.toml` in every dtype.
 """
 
-import os
 import zlib
+
+import numpy as np
 
 from refgrad.certifier import certify_case
 from tests.catalogue import every_rule, typical
 
 
-def assert_certified(certificates):
-    failures = [str(certificate) for certificate in certificates if not certificate]
-    assert not failures, "\n".join(failures)
-
-
 @every_rule
-def test_every_case(rule):
-    dtype = typical(rule)[1]
-    assert_certified(certify_case(rule, case, dtype) for case in rule.op.cases_for(dtype))
-
-
-@every_rule
-def test_other_dtypes(rule):
-    def chosen(dtype):
-        cases = rule.op.cases_for(dtype)
-        if os.environ.get("REFGRAD_ALL_DTYPES") or not cases:
-            return cases
-        return [cases[zlib.crc32(dtype.encode()) % len(cases)]]
-
-    dtypes = [
-        d for d in rule.op.dtypes if d != typical(rule)[1] and not rule.op.limitation("cpu", d)
-    ]
-    assert_certified(certify_case(rule, case, dtype) for dtype in dtypes for case in chosen(dtype))
+def test_a_case_of_each_kind_of_dtype(rule):
+    op, rng = rule.op, np.random.default_rng(zlib.crc32(rule.op.name.encode()))
+    for kind in (["float16", "bfloat16"], ["float64"], ["complex64", "complex128"]):
+        dtypes = [dtype for dtype in kind if not op.limitation("cpu", dtype)]
+        if choices := [(case, dtype) for dtype in dtypes for case in op.cases_for(dtype)]:
+            certificate = certify_case(rule, *choices[rng.integers(len(choices))])
+            assert certificate, str(certificate)
 
 
 @every_rule
@@ -42,4 +28,5 @@ def test_optional_checks(rule):
     checks = ["vmap", "eager", "cost", "sharding"]
     if not any(rule.op.limitation(backend, dtype) for backend in ("gpu", "tpu")):
         checks.append("lowering")
-    assert_certified([certify_case(rule, case, dtype, order=2, checks=checks)])
+    certificate = certify_case(rule, case, dtype, order=2, checks=checks)
+    assert certificate, str(certificate)
