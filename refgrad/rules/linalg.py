@@ -49,7 +49,7 @@ Pair = tuple[Array, Array]
 
 
 def _inv_forward(a: Array) -> tuple[Array, None]:
-    return inverse_and_pivots(square_matrices(a).mT)[0], None
+    return inverse_and_pivots(square_matrices(a))[0], None
 
 
 @rule(ops.inv, forward=_inv_forward)
@@ -102,7 +102,7 @@ def det(g: Array, saved: Pair) -> Array:
 
 
 def _slogdet_forward(a: Array, method: str | None) -> tuple[Any, Pair]:
-    transposed_inverse, pivots = inverse_and_pivots(square_matrices(a))
+    transposed_inverse, pivots = inverse_and_pivots(square_matrices(a).mT)
     result: Any = ops.slogdet(a, method=method)
     if method != "qr":  # the pivots are at hand, so the compiler drops the second factorisation
         result = result._make(sign_and_log(pivots))

@@ -123,7 +123,7 @@ def test_the_blocked_inverse_is_as_accurate_as_the_condition_allows():
     x = np.linspace(0, 5, 60)
     a = np.float32(np.exp(-((x[:, None] - x) ** 2)) + 1e-4 * np.eye(60))
     got, _ = jax.jit(functools.partial(elimination.inverse_and_pivots, block=30))(a)
-    assert_close(got.T, np.linalg.inv(wide(a)), np.linalg.cond(wide(a)) * np.finfo(np.float32).eps)
+    assert_close(got, np.linalg.inv(wide(a)), np.linalg.cond(wide(a)) * np.finfo(np.float32).eps)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
+import importlib.util
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,3 +93,13 @@ def test_a_bad_adapter_is_a_usage_error(source, arguments, message, capsys):
     Path("other.py").write_text(source)
     assert main(["conform", *arguments, "add"]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("framework", ["torch", "tvm", "keras"])
+def test_the_example_adapters_certify_an_ordinary_convolution(framework):
+    if not importlib.util.find_spec(framework):
+        pytest.skip(f"{framework} is optional, and not installed")
+    adapter = Path(__file__).parents[2] / f"examples/adapters/{framework}_adapter.py"
+    command = [sys.executable, "-m", "refgrad", "conform", adapter, "conv", "--case=1", "--jobs=1"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=adapter.parents[2])
+    assert done.returncode == 0, done.stdout + done.stderr

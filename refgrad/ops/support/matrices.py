@@ -89,10 +89,13 @@ def undone(order: Array) -> Array:
     return jnp.where(order[..., None, :] == places[:, None], places, 0).sum(-1)
 
 
-def substituted(triangle: Array, b: Array, **options: bool) -> Array:
-    """`triangle**-1 @ b` by substitution, with broadcast batches."""
-    one = functools.partial(lax.linalg.triangular_solve, left_side=True, **options)
-    return jnp.vectorize(one, signature="(n,n),(n,k)->(n,k)")(triangle, b)
+def substituted(triangle: Array, b: Array, *, lower: bool, **options: bool) -> Array:
+    """`triangle**-1 @ b` by substitution, with broadcast batches.
+
+    LAPACK stores columns, so it solves the transposed system without a copy of either matrix.
+    """
+    one = functools.partial(lax.linalg.triangular_solve, lower=not lower, **options)
+    return jnp.vectorize(one, signature="(n,n),(k,n)->(k,n)")(triangle.mT, b.mT).mT
 
 
 def lu_solved(factors: Array, order: Array, b: Array) -> Array:

@@ -24,7 +24,7 @@ def sign_and_log(pivots: Array) -> tuple[Array, Array]:
 
 def det_and_cofactors(a: Array) -> tuple[Array, Scaled]:
     """Through the inverse if that is accurate, since it is faster for a large matrix."""
-    inverse, pivots = inverse_and_pivots(a)
+    inverse, pivots = inverse_and_pivots(a.mT)
     sign, log = sign_and_log(pivots)
 
     def from_inverse() -> Scaled:
@@ -84,6 +84,8 @@ def _adjugate(upper: Array) -> tuple[Array, Array, Array]:
     top = [second_det * first, -_times(_times(first, corner), second)]
     adjugate = jnp.block([top, [jnp.zeros_like(corner), first_det * second]])[..., :n, :n]
     det = first_det * second_det
+    if n <= 4:  # too few factors to leave the range
+        return adjugate, det, exponents.sum(0)
     exponent = _exponent(jnp.maximum(abs(adjugate).max((-2, -1), keepdims=True), abs(det)))
     return adjugate * 2.0**-exponent, det * 2.0**-exponent, exponents.sum(0) + exponent
 

@@ -51,8 +51,8 @@ def blocked_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def over(b: Array, triangle: Array, *, lower: bool) -> Array:
-    """`b @ triangle**-1`."""
-    return lax.linalg.triangular_solve(triangle, b, left_side=False, lower=lower)
+    """`b @ triangle**-1`, transposed for LAPACK as in `substituted`."""
+    return lax.linalg.triangular_solve(triangle.mT, b.mT, left_side=True, lower=not lower).mT
 
 
 @blocked_on_cpu
@@ -74,10 +74,10 @@ def lu_factors(a: Array, *, block: int) -> LU:
 
 @blocked_on_cpu
 def inverse_and_pivots(a: Array, *, block: int) -> tuple[Array, Array]:
-    """The transposed inverse, and pivots whose product is the determinant, by Gauss and Jordan."""
+    """The inverse, and pivots whose product is the determinant, by Gauss and Jordan."""
     n = a.shape[-1]
     if n <= block:
-        factors, swaps, order = lax.linalg.lu(a.mT)
+        factors, swaps, order = lax.linalg.lu(a)
         return lu_solved(factors, order, identity_like(a)), _signed_pivots(factors, swaps)
     order, pivots = jnp.broadcast_to(jnp.arange(n), a.shape[:-1]), []
     for start in range(0, n, block):
@@ -95,7 +95,8 @@ def inverse_and_pivots(a: Array, *, block: int) -> tuple[Array, Array]:
         column = jnp.where(inside[:, None], -unit.T, rows(a[..., span], reordered))
         column = over(column, corner, lower=False)
         a = jnp.where(inside | inside[:, None], 0, rows(a, reordered)) - product(column, row)
-    return rows(a.mT, undone(order)), jnp.concatenate(pivots, -1)
+    columns = jnp.vectorize(lambda a, order: a[:, order], signature="(n,n),(n)->(n,n)")
+    return columns(a, undone(order)), jnp.concatenate(pivots, -1)
 
 
 def _after(count: int, order: Array) -> Array:
