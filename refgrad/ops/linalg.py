@@ -256,7 +256,8 @@ def eigh(
     of the other eigenvectors and of the projector on the eigenspace, and for any function of one
     matrix `V f(w) V^H`, such as a square root. That last fails only where the cotangents do not
     reveal `f'`: where `f` is exactly zero at the repeated value, or that matrix's own cotangent
-    `G` has `v^H G v = 0` for all of the eigenspace's vectors. Forward mode cannot give it either.
+    `G` has `v^H G v = 0` for all of the eigenspace's vectors. Nor do they reveal it for two
+    different matrix functions of one decomposition, in forward mode, or at second order.
     """
     result = jnp.linalg.eigh(read_hermitian(a, UPLO, symmetrize_input), UPLO, False)
     v = result.eigenvectors
