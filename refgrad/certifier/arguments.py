@@ -57,7 +57,7 @@ class Arguments:
 
     def split(self, args: tuple) -> tuple[np.ndarray, list[Any]]:
         """The vector of the variables in `args`, and the constants."""
-        leaves = jax.tree.leaves(args)
+        leaves = self._alike(args)
         x = self.layout.rounded(self.layout.pack([leaves[slot] for slot in self.variables]))
         if np.isnan(x).any():
             position = int(np.isnan(x).argmax())
@@ -66,6 +66,21 @@ class Arguments:
                 f"{leaf.name}{leaf.path} is NaN at {leaf.index(position)}, where it has no gradient"
             )
         return x, [_on_host(leaves[slot]) for slot in self.constants]
+
+    def _alike(self, args: tuple) -> list[Any]:
+        """The leaves of `args`, which must fit what was traced: another call is not checked."""
+        entries, structure = jax.tree.flatten_with_path(args)
+        if structure != self.structure:
+            raise TypeError(f"args must have the structure {self.structure}, not {structure}")
+        traced = {*self.variables, *self.constants}
+        for slot, ((path, x), first) in enumerate(zip(entries, self.leaves)):
+            given, wanted = (_type(x), _type(first)) if slot in traced else (x, first)
+            if given is not wanted and (is_array(given) or given != wanted):
+                raise TypeError(
+                    f"args{jax.tree_util.keystr(path)} is {given}, "
+                    f"but this Certifier was made for {wanted}"
+                )
+        return [x for _, x in entries]
 
     def join(self, variables: Sequence[Any], constants: Sequence[Any]) -> tuple:
         leaves = list(self.leaves)
@@ -86,6 +101,11 @@ class Arguments:
         return flat
 
 
+def _type(x: Any) -> str:
+    like = jax.typeof(x)
+    return f"{like.dtype}{list(like.shape)}"
+
+
 def _on_host(x: Any) -> Any:
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
         return x
@@ -95,7 +115,7 @@ def _on_host(x: Any) -> Any:
 def _positions(argnums: int | Sequence[int] | None, count: int) -> Sequence[int]:
     if argnums is None:
         return range(count)
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = [argnums] if isinstance(argnums, int | np.integer) else list(argnums)
     if any(not -count <= position < count for position in positions):
         raise ValueError(f"argnums={argnums} is out of range for {count} arguments")
     return [position % count for position in positions]

@@ -31,7 +31,10 @@ def judge(comparison: Comparison, thorough: bool = False) -> None:
     confirmed = _quickly_confirmed(trial, differences, centre)
     if confirmed:
         comparison.oracles.add(DIFFERENCES)
-        if not thorough and np.all(comparison.error() <= comparison.tolerance):
+        agrees = not thorough and np.all(comparison.error() <= comparison.tolerance)
+        # Zeros are what functions guard, which misleads autodiff: no larger slope may hide that.
+        zeros = trial.x == 0
+        if agrees and (not zeros.any() or _quickly_confirmed(trial, differences, centre, zeros)):
             return
 
     untrusted = _look_around(comparison, centre)
@@ -75,7 +78,9 @@ def _padded(trial: Trial, span: slice, part: Vector) -> Vector:
     )
 
 
-def _quickly_confirmed(trial: Trial, differences: Differences, gradients: Vectors) -> bool:
+def _quickly_confirmed(
+    trial: Trial, differences: Differences, gradients: Vectors, moving: Vector | bool = True
+) -> bool:
     """Agreement to six digits is no accident, so it needs no estimate of the error."""
     return bool(np.isfinite(gradients).all()) and all(
         np.all(
@@ -85,7 +90,8 @@ def _quickly_confirmed(trial: Trial, differences: Differences, gradients: Vector
             )
             <= AGREEMENT * spread(gradients[:, span], part).max()
         )
-        for span, part in _directions(trial)
+        for span, part in _directions(trial, moving)
+        if part.any()
     )
 
 

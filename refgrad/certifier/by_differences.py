@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -75,6 +76,14 @@ class _Judge:
             "point where the function is smooth and not flat",
         )
 
+    @cached_property
+    def may_be_flat(self) -> bool:
+        """Whether results that stay the same bear out a zero gradient, and do not just round."""
+        if self.scale:
+            return False
+        outward = np.copysign(self.own, self.trial.x) * self.trial.inputs.spread(self.leaf.__eq__)
+        return bool(self.trial.subject.truth.widened) or self.differences.ignores(outward)
+
     @property
     def refuted(self) -> bool:
         return bool(self.comparison.wrong[self.leaf.span].any())
@@ -121,7 +130,7 @@ class _Judge:
         slope, slack, disagree = self.measure(direction)
         comparison, moved = self.comparison, np.flatnonzero(direction)
         if not disagree.any():
-            flat = not self.scale and not slope.value.any() and np.isfinite(slope.bound).all()
+            flat = self.may_be_flat and not slope.value.any() and np.isfinite(slope.bound).all()
             seen = 0.0 if flat else (slope.bound + slack).min() / np.abs(direction[moved])
             comparison.tolerance[moved] = np.minimum(comparison.tolerance[moved], seen)
             return False
@@ -153,7 +162,7 @@ class _Judge:
                 if np.any(slope.error > natural / 64):
                     continue
                 disagree = np.array(True)
-            flat = not self.scale and not slope.value.any()
+            flat = self.may_be_flat and not slope.value.any()
             seen = 0.0 if flat else (slope.error + slack).min() / unit
             if disagree.any() or seen < comparison.tolerance[position]:
                 nearest = np.clip(

@@ -69,7 +69,7 @@ def coarsest_eps(dtypes: Iterable[DTypeLike]) -> float:
 def working_eps(jaxpr: ClosedJaxpr, platform: str) -> float:
     """The coarsest rounding that a function undergoes on a platform."""
     contractions = (_contraction_eps(eqn, platform) for eqn in jaxprs.equations(jaxpr))
-    return max([coarsest_eps(jaxprs.produced_dtypes(jaxpr)), *contractions])
+    return max([coarsest_eps(jaxprs.produced_dtypes(jaxpr, jaxprs.roundings)), *contractions])
 
 
 def _contraction_eps(eqn: JaxprEqn, platform: str) -> float:

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from refgrad.certifier import jaxprs
-from refgrad.certifier.comparison import AUTODIFF, Comparison
+from refgrad.certifier.comparison import AUTODIFF, GROSS, Comparison
 from refgrad.certifier.differences import Differences
 from refgrad.certifier.layout import Leaf, Vectors, largest
 from refgrad.core.dtypes import is_complex
@@ -182,7 +182,9 @@ class _Symptoms:
         cotangents, direction = self.comparison.cotangents, np.zeros(trial.inputs.size)
         direction[leaf.span] = cotangents[0] * trial.typical[leaf]
         claim = cotangents @ self.got[0] * trial.typical[leaf]
-        wanted = 64 * self.eps * largest(claim)
+        wanted = min(64 * self.eps, GROSS) * largest(claim)
+        if largest(claim - self.got @ direction[leaf.span]) <= wanted:  # it is its own transpose
+            return None
         slope = Differences(trial, cotangents).slope(direction, claim, wanted)
         if largest(claim) > 64 * slope.bound.max() and not slope.contradicts(claim, wanted).any():
             return "missing transpose: the rule applies the Jacobian, not its transpose"

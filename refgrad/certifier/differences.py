@@ -13,6 +13,7 @@ from refgrad.certifier.trial import Trial
 
 EPS64 = float(np.finfo(np.float64).eps)
 SAFETY = 4
+FAR = 2.0**8
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Differences:
         self.eps = EPS64
         if not truth.widened:
             self.eps = max(subject.output_eps, devices.coarsest_eps(x.dtype for x in trial.inputs))
-        elif not truth.autodiff:  # a loop still stops at the accuracy of the user's dtype
+        elif not truth.autodiff or truth.reads_bits:  # loops and bits keep the user's accuracy
             self.eps = min(subject.output_eps, EPS32)
         bits = -int(np.log2(self.eps))
         first = max(2, bits // 5)
@@ -63,11 +64,16 @@ class Differences:
             found[step] = slope = self._extrapolated(direction, step)
             if np.all(slope.bound <= wanted) and not slope.contradicts(claim, wanted).any():
                 return slope
-            if hasty and slope.contradicts(claim, 16 * slope.bound).any():
-                return slope
+            if hasty:  # two steps must say so, as one may be in time with an oscillation
+                far = [s for s in found.values() if s.contradicts(claim, 16 * s.bound).any()]
+                if len(far) > 1 and not far[-1].contradicts(far[-2].value, far[-2].bound).any():
+                    return min(far[-2:], key=lambda s: s.bound.max())
         # The smallest steps show how noisy the function is, and are the last to cross a kink.
         # A larger step counts only where it agrees with the smaller ones.
         steps = sorted(found)
+        if self.eps > EPS64 and any(np.all(8 * s.bound < np.abs(s.value)) for s in found.values()):
+            # There is a slope, so a step that changes nothing was lost to rounding inside.
+            steps = [step for step in steps if found[step].value.any()]
         noises = np.array([found[step].error * step for step in steps[:2]])
         noise = np.max(noises, 0, where=np.isfinite(noises), initial=0.0)
         best = found[steps[0]]
@@ -78,6 +84,10 @@ class Differences:
             better &= new.gap <= 2 * best.bound
             best = Slope(*np.where(better, _fields(new), _fields(best)))
         return best
+
+    def ignores(self, direction: Vector) -> bool:
+        """Whether even a long way along `direction` no result changes."""
+        return not self._rise(FAR * direction).any()
 
     @property
     def outputs_scale(self) -> Vector:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ CONTROL_FLOW = {"scan", "while", "cond", "custom_linear_solve", "reduce", "reduc
 FOREIGN = {"pure_callback", "io_callback", "ffi_call", "buffer_callback"}
 DEBUGGING = {"debug_callback", "debug_print"}
 PLACEMENT = {"device_put", "sharding_constraint", "optimization_barrier"}
-BITWISE = {"bitcast_convert_type", "nextafter"}
+BITWISE = {"bitcast_convert_type", "nextafter", "random_gamma"}  # other functions if widened
 EXACT = {
     "abs", "broadcast_in_dim", "ceil", "clamp", "concatenate", "conj", "convert_element_type",
     "copy", "cummax", "cummin", "dynamic_slice", "dynamic_update_slice", "floor", "gather", "imag",
@@ -76,10 +76,46 @@ def stops_gradient(jaxpr: ClosedJaxpr) -> bool:
     return any(e.primitive.name == "stop_gradient" for e in equations(jaxpr, CUSTOM_RULES))
 
 
-def produced_dtypes(jaxpr: ClosedJaxpr) -> set[np.dtype]:
-    """The float dtypes that the jaxpr rounds to."""
-    avals: Iterator[Any] = (var.aval for eqn in equations(jaxpr) for var in eqn.outvars)
+def has_loop(jaxpr: ClosedJaxpr) -> bool:
+    return any(eqn.primitive.name == "while" for eqn in equations(jaxpr))
+
+
+def reads_bits(jaxpr: ClosedJaxpr) -> bool:
+    """Whether a float is read as bits, which keep their own precision when it is widened."""
+    casts = (eqn for eqn in equations(jaxpr) if eqn.primitive.name == "bitcast_convert_type")
+    return any(is_inexact(eqn.invars[0].aval) for eqn in casts)
+
+
+def sees_symbolic_zeros(jaxpr: ClosedJaxpr) -> bool:
+    return any(eqn.params.get("symbolic_zeros") for eqn in equations(jaxpr))
+
+
+def produced_dtypes(
+    jaxpr: ClosedJaxpr, among: Callable[[Any], Iterator[JaxprEqn]] = equations
+) -> set[np.dtype]:
+    avals: Iterator[Any] = (var.aval for eqn in among(jaxpr) for var in eqn.outvars)
     return {aval.dtype for aval in avals if is_inexact(aval) and not aval.weak_type}
+
+
+def roundings(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """The equations that may round, of those that the results depend on."""
+    body = body_of(jaxpr)
+    needed = set(map(id, body.outvars))
+    for eqn in reversed(body.eqns):
+        if eqn.effects or needed.intersection(map(id, eqn.outvars)):
+            needed.update(map(id, eqn.invars))
+            if _rounds(eqn):
+                yield eqn
+            for inner in jaxprs_in_params(eqn.params):
+                yield from roundings(inner)
+
+
+def _rounds(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name != "convert_element_type":
+        return name == "iota" or name not in EXACT | CALLS
+    source: Any = eqn.invars[0].aval
+    return not np.can_cast(source.dtype, eqn.params["new_dtype"])
 
 
 def wide(dtype: Any) -> Any:
@@ -172,7 +208,10 @@ class Widened(Stripped):
             return _bounded_loop(inputs, **params)
         if name in BITWISE:
             originals: list[Any] = [var.aval for var in eqn.invars]
-            narrow = [lax.convert_element_type(x, a.dtype) for x, a in zip(inputs, originals)]
+            narrow = [
+                lax.convert_element_type(x, like.dtype) if is_inexact(like) else x
+                for x, like in zip(inputs, originals)
+            ]
             bits = super().apply(eqn, narrow, eqn.params)
             return bits.astype(wide(bits.dtype))
         if "precision" in params:

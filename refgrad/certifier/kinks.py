@@ -18,6 +18,7 @@ from refgrad.certifier.trial import NUDGE
 
 AIMED = 24  # elements that get samples of their own
 WINDOW = 64  # kinked elements that are examined jointly
+SEEDS = 8  # kinked elements whose rivals are sought
 WORK = 2**24  # elements in all the samples of one search
 
 
@@ -117,9 +118,14 @@ class _Joint:
         """Each cotangent under which the rule leaves the hull, and by how much."""
         if not self.positions.size:
             return
-        yield from self._beyond(self._ties(), row=0)
+        ties = self._ties()
+        yield from self._beyond(ties, row=0)
+        if (apart_from_zeros := ties * (self.trial.x != 0)).any():  # 0 is often a kink of its own
+            yield from self._beyond(apart_from_zeros, row=0)
         start = self.trial.rng.integers(max(1, self.positions.size - WINDOW + 1))
         yield from self._off_the_plane(self.positions[start : start + WINDOW])
+        if self.positions.size > WINDOW:
+            yield from self._off_the_plane(self._rivals())
         yield from self._beyond_a_convex_kink()
 
     def _samples(self, direction: Vector, row: int) -> list[Vector]:
@@ -134,6 +140,20 @@ class _Joint:
         direction = np.zeros(self.trial.inputs.size)
         direction[self.positions] = self.trial.signed(x.size)[tie] * np.where(x < 0, -1, 1)
         return direction
+
+    def _rivals(self) -> np.ndarray:
+        """A few kinked elements and those that they tie with, however far apart these lie."""
+        trial = self.trial
+        chosen = np.zeros(trial.inputs.size, bool)
+        chosen[trial.rng.choice(self.positions, SEEDS)] = True
+        for _ in range(WINDOW // SEEDS):
+            tilt, push = 2.0**-6 * trial.direction(), chosen * np.abs(trial.direction())
+            up, down = (self.around.nudged(tilt + sign * push, slice(1))[0] for sign in (1, -1))
+            grown = chosen | (self.comparison.kinked & (np.abs(up - down) > self.margin))
+            if not chosen.sum() < grown.sum() <= WINDOW:
+                break
+            chosen = grown
+        return np.flatnonzero(chosen & (trial.steps > 0))
 
     def _beyond(self, direction: Vector, row: int) -> Iterator[tuple[int, Vector]]:
         """The excess along `direction`, if all the samples agree along it."""

@@ -113,6 +113,13 @@ def largest(x: np.ndarray) -> float:
     return top if np.isfinite(top) else largest(x[np.isfinite(x)])
 
 
+def quantile(x: Vector, share: float) -> float:
+    """Of a sample of the magnitudes that are finite and not 0. It is 1 if there are none."""
+    x = np.abs(x[:: 1 + x.size // 1000])
+    x = x[np.isfinite(x) & (x > 0)]
+    return float(np.quantile(x, share)) if x.size else 1.0
+
+
 def scale_of(rows: Vectors) -> Vector:
     """Each element's largest finite magnitude over the cotangents, which one alone may miss."""
     scale = np.zeros(rows.shape[1])

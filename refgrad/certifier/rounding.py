@@ -78,6 +78,12 @@ class _Rounding:
                 imprecise &= self.error > comparison.tolerance + excuse()
         if self.subject.widened_rule:
             comparison.imprecise = imprecise
+        elif (gross := failing & ~imprecise & (self.error > GROSS * self.array_scale)).any():
+            comparison.give_up(
+                gross & right & (self.error > comparison.tolerance + self.simulated()),
+                "the gradient is far off, which rounding might explain, but the rule cannot be run "
+                "in float64 to tell. Try a wider dtype, or a point further from any kink",
+            )
         return (failing & ~right) | imprecise
 
     def _formula_is_right(self, failing: Vector) -> Vector:

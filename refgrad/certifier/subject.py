@@ -74,6 +74,10 @@ class Traced:
         return primitive and f"it calls {primitive}"
 
     @cached_property
+    def reads_bits(self) -> bool:
+        return self.jaxpr is not None and jaxprs.reads_bits(self.jaxpr)
+
+    @cached_property
     def forward(self) -> Program:
         return Program(self.function, self.subject.example, self.subject.on_device)
 
@@ -212,6 +216,19 @@ class Subject:
 
         compiled = program(self.function.function)
         return compiled if compiled.jaxpr is not None else program(self.function.unjitted)
+
+    @cached_property
+    def backward_has_loop(self) -> bool:
+        if self.rule.jaxpr is None or not jaxprs.has_loop(self.rule.jaxpr):
+            return False
+
+        def pull(variables: list, constants: list) -> Any:
+            return jax.vjp(lambda xs: self.function.function(xs, constants), variables)[1]
+
+        with self.on_device():
+            saved = jax.eval_shape(pull, *self.example)
+            backward = jax.make_jaxpr(lambda pull, g: pull(g))(saved, self.example_cotangents)
+        return jaxprs.has_loop(backward)
 
     @cached_property
     def widened_rule(self) -> Program | None:

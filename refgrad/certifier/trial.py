@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from refgrad.certifier.layout import Leaf, Vector, Vectors, largest, scale_of
+from refgrad.certifier.layout import Leaf, Vector, Vectors, largest, quantile, scale_of
 from refgrad.certifier.program import Program
 from refgrad.certifier.subject import Subject, Traced, widened
 
 LARGE = 2**17  # elements, above which fewer cotangents are tried
 NUDGE = 2.0**-36  # a relative step that stays in one smooth piece, but that float64 resolves
 OUTPUT_GROUPS = 8
+DWARFED = 2.0**-10
 
 
 class Trial:
@@ -79,13 +80,7 @@ class Trial:
     @cached_property
     def typical(self) -> dict[Leaf, float]:
         """For each input array, the size of an ordinary element."""
-
-        def median(x: Vector) -> float:
-            x = np.abs(x[:: 1 + x.size // 1000])
-            x = x[np.isfinite(x) & (x > 0)]
-            return float(np.median(x)) if x.size else 1.0
-
-        return {leaf: median(self.x[leaf.span]) for leaf in self.inputs}
+        return {leaf: quantile(self.x[leaf.span], 0.5) for leaf in self.inputs}
 
     @cached_property
     def steps(self) -> Vector:
@@ -144,6 +139,14 @@ class Trial:
             return []
         parts = np.array_split(np.arange(len(leaves)), min(len(leaves), OUTPUT_GROUPS))
         return [[leaves[i] for i in part] for part in parts]
+
+    def dwarfed_results(self) -> Vector | None:
+        """The elements far below their array's largest, in arrays that have many of them."""
+        limits = {y: DWARFED * largest(self.true_values[y.span]) for y in self.outputs}
+        uneven = {y for y in limits if quantile(self.true_values[y.span], 0.25) < limits[y]}
+        if not uneven:
+            return None
+        return np.abs(self.true_values) < self.outputs.spread(lambda y: limits[y] * (y in uneven))
 
     @cached_property
     def floor(self) -> Vector:

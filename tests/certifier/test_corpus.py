@@ -4,9 +4,9 @@ import jax
 import pytest
 
 from refgrad import Certifier
-from tests.corpus import cases, further
+from tests.corpus import cases, further, sceptical
 
-CASES = cases.CASES + further.CASES
+CASES = cases.CASES + further.CASES + sceptical.CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
@@ -16,6 +16,8 @@ def test_verdict(case, request):
         certifier = Certifier(fn, args)
         for seed in range(request.config.getoption("seeds")):
             certificate = certifier(args, seed)
+            if case.name in sceptical.UNDECIDABLE and certificate.verdict == "inconclusive":
+                continue
             assert certificate.verdict == ("certified" if case.sound else "refuted"), certificate
             if case.culprit is not None:
                 assert {finding.argnum for finding in certificate.findings} == {case.culprit}

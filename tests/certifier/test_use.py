@@ -14,8 +14,8 @@ from jax.experimental.ode import odeint
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import refgrad
-from refgrad import assert_certified, certify
-from tests.corpus.cases import normal, pointwise, rule
+from refgrad import Certifier, assert_certified, certify
+from tests.corpus.cases import normal, pointwise, rule, unary, upcast
 
 X = normal(1, 6)
 
@@ -93,6 +93,32 @@ def test_splash_attention():
 def test_wrong_use(fn, args, options, error, words):
     with pytest.raises(error, match=words):
         certify(fn, args, **options)
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ((X, "cos"), r"args\[1\] is cos, but .* sin"),
+        ((X.reshape(2, 3), "sin"), r"is float32\[2, 3\], but .* float32\[6\]"),
+        ((X.astype(np.float16), "sin"), "is float16"),
+        (([X], "sin"), "must have the structure"),
+    ],
+)
+def test_a_certifier_takes_only_the_call_that_it_traced(args, words):
+    certifier = Certifier(lambda x, name: getattr(jnp, name)(x), (X, "sin"))
+    with pytest.raises(TypeError, match=words):
+        certifier(args)
+
+
+def test_eight_bits_certify_nothing():
+    halved = unary(upcast(jnp.sin), upcast(lambda g, x: g * jnp.cos(x) / 2))
+    assert certify(halved, (X.astype(jnp.float8_e4m3fn),)).verdict == "inconclusive"
+
+
+def test_a_small_error_in_a_symmetric_rule_is_no_missing_transpose():
+    fn = pointwise(jnp.exp, lambda x: jnp.exp(x) + 1e-3 * jnp.sin(x) * (x < -5))
+    (finding,) = certify(fn, (np.float32([-7, -6, 5, 4]),)).findings
+    assert "transpose" not in finding.cause
 
 
 def test_settings_are_left_as_found():

@@ -10,14 +10,14 @@ import numpy as np
 
 from refgrad.certifier import by_autodiff, diagnosis, witness
 from refgrad.certifier.certificate import Certificate
-from refgrad.certifier.comparison import AUTODIFF, DIFFERENCES, Comparison
+from refgrad.certifier.comparison import AUTODIFF, DIFFERENCES, ULPS, Comparison
 from refgrad.certifier.layout import scale_of
 from refgrad.certifier.rounding import negligible, slope_at
 from refgrad.certifier.trial import Trial
 
 
 def check(trial: Trial) -> Certificate:
-    reason, oracles, resolution = _outside_the_domain(trial), None, None
+    reason, oracles, resolution = _outside_the_domain(trial) or _too_coarse(trial), None, None
     for comparison in comparisons(trial):
         if comparison.wrong.any():
             return Certificate(_findings(comparison), oracles=tuple(sorted(comparison.oracles)))
@@ -34,6 +34,15 @@ def comparisons(trial: Trial) -> Iterator[Comparison]:
         comparison = _judged(Comparison(trial, cotangents, trial.rule(cotangents)))
         if AUTODIFF not in comparison.oracles:  # a result may depend on an input too little to see
             comparison.undecided[:] = False
+        yield comparison
+    dwarfed = trial.dwarfed_results()
+    if dwarfed is not None and trial.subject.truth.autodiff and trial.subject.widened_rule:
+        # Beside the large ones these need few digits, so only the formula is judged.
+        cotangents = trial.cotangents * dwarfed
+        formula = trial.gradients(trial.subject.widened_rule, cotangents)
+        comparison = _judged(Comparison(trial, cotangents, formula))
+        comparison.wrong &= ~comparison.imprecise
+        comparison.undecided[:] = False
         yield comparison
 
 
@@ -98,6 +107,12 @@ def _outside_the_domain(trial: Trial) -> str:
         f"result{leaf.path} is {values[position]} at {list(leaf.index(position))}. "
         "Choose arguments inside the function's domain."
     )
+
+
+def _too_coarse(trial: Trial) -> str:
+    if ULPS * np.max(trial.subject.eps, initial=0) < 1 / 2:
+        return ""
+    return "rounding this coarse could hide a gradient that is half wrong. Try a wider dtype."
 
 
 def _resolution(comparison: Comparison) -> float | None:

@@ -16,8 +16,7 @@ FURTHEST_WITH_A_LOOP = 6, 6
 
 
 def check(trial: Trial) -> Certificate:
-    rule = trial.subject.rule.jaxpr
-    loops = rule is not None and any(e.primitive.name == "while" for e in jaxprs.equations(rule))
+    loops = trial.subject.backward_has_loop
     headroom = _headroom(trial)
     up, down = (min(orders, headroom) for orders in (FURTHEST_WITH_A_LOOP if loops else FURTHEST))
     rough = np.sqrt(trial.subject.eps) * trial.inputs.largest(trial.got[0]) if loops else 0.0

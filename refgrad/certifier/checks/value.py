@@ -8,10 +8,12 @@ import numpy as np
 from refgrad.certifier import witness
 from refgrad.certifier.certificate import Certificate
 from refgrad.certifier.comparison import ULPS, array_ulps
-from refgrad.certifier.layout import Vector
+from refgrad.certifier.layout import Vector, quantile
 from refgrad.certifier.rounding import scatter
 from refgrad.certifier.subject import Traced
 from refgrad.certifier.trial import NUDGE, Trial, underflow
+
+PROPORTION = 2**6
 
 
 def check(trial: Trial) -> Certificate:
@@ -45,7 +47,11 @@ def _differs(trial: Trial, got: Vector, expected: Vector, source: Traced) -> Vec
 def allowances(trial: Trial, expected: Vector, source: Traced) -> Iterator[Vector]:
     """What rounding may do to each value, the cheapest estimate first."""
     outputs, eps = trial.outputs, trial.subject.output_eps
-    basic = array_ulps(eps) * outputs.largest(expected) + outputs.spread(underflow)
+    # A result may be as far off as its array's largest, unless that is out of all proportion to
+    # it, as a mask of -1e9 is.
+    ordinary = outputs.spread(lambda y: max(1, quantile(expected[y.span], 0.25)))
+    scale = np.minimum(outputs.largest(expected), PROPORTION * np.fmax(np.abs(expected), ordinary))
+    basic = array_ulps(eps) * scale + outputs.spread(underflow)
     yield basic
     centre = trial.evaluate(source, trial.x)
     moved = scatter(trial, lambda x: trial.evaluate(source, x)[None] - centre, trial.subject.eps)
