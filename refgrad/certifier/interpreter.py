@@ -17,6 +17,11 @@ from refgrad.certifier import jaxprs
 
 MOST_WORK = 2**19  # elements produced in all, beyond which compiling pays
 
+
+def _complex(x: Any, y: Any) -> Any:
+    return np.stack(np.broadcast_arrays(x, y), -1).view(np.result_type(x, 1j))[..., 0]
+
+
 # Primitives whose parameters do not change what they compute.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "abs": np.abs, "add": np.add, "add_any": np.add, "and": np.bitwise_and, "ceil": np.ceil,
@@ -28,7 +33,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "real": np.real, "sin": np.sin, "sinh": np.sinh, "sqrt": np.sqrt, "square": np.square,
     "stop_gradient": np.asarray, "sub": np.subtract, "tan": np.tan, "tanh": np.tanh,
     "xor": np.bitwise_xor,
-    "complex": lambda x, y: np.stack(np.broadcast_arrays(x, y), -1).view(np.result_type(x, 1j))[..., 0],
+    "complex": _complex,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "rsqrt": lambda x: 1 / np.sqrt(x),

@@ -52,7 +52,8 @@ class Surroundings:
         return [self.side(sign * direction, rows) for sign in (1, -1)]
 
     def outside(self, gradients: Vectors, margin: Vector) -> Vector:
-        return ((gradients < self.low - margin) | (gradients > self.high + margin)).any(0)
+        beyond = (gradients < self.low - margin) | (gradients > self.high + margin)
+        return (beyond & (self.low <= self.high)).any(0)  # if every sample is NaN, there is no hull
 
 
 def expect_subgradient(comparison: Comparison, around: Surroundings, margin: Vector) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from refgrad.certifier.comparison import GROSS, ULPS, Comparison, array_ulps
 from refgrad.certifier.differences import EPS64, Differences, Slope
 from refgrad.certifier.layout import Vector, Vectors, largest, scale_of
+from refgrad.certifier.program import Program
 from refgrad.certifier.subject import EPS32
 from refgrad.certifier.trial import NUDGE, Trial
 
@@ -107,12 +108,18 @@ class _Rounding:
             "the slope is too small even for float64 autodiff to resolve. Pass a formula that does "
             "not cancel as reference=, or try a point where the function is less flat",
         )
-        comparison.tolerance = comparison.tolerance + noise
+        # So does the rule's formula, even in float64.
+        own = self._jitter_of(self.subject.jittered_rule, widened)
+        comparison.tolerance = (
+            comparison.tolerance + noise + ULPS * own * EPS64 / self.subject.jitter
+        )
         return distance <= comparison.tolerance
 
     def _witnessed(self, suspects: Vector, distance: Vector) -> bool:
-        """Whether finite differences side with autodiff on the worst suspect."""
+        """Whether the worst suspect is far off, and finite differences side with autodiff."""
         position = int(np.argmax(np.where(suspects, distance, -1)))
+        if distance[position] <= np.sqrt(EPS64) * largest(self.trial.got):
+            return False
         slope = slope_at(self.comparison, position)
         agrees = not slope.contradicts(self.comparison.expected[:, position]).any()
         return agrees and bool(np.all(slope.bound < distance[position] / 16))
@@ -130,8 +137,10 @@ class _Rounding:
     @cached_property
     def _jitter(self) -> Vector:
         """The error that autodiff makes when each of its operations is rounded at random."""
-        trial, comparison, jittered = self.trial, self.comparison, self.subject.truth.jittered
-        oracle = self.subject.truth.autodiff
+        return self._jitter_of(self.subject.truth.jittered, self.subject.truth.autodiff)
+
+    def _jitter_of(self, jittered: Program | None, oracle: Program | None) -> Vector:
+        trial, comparison = self.trial, self.comparison
         if jittered is None or oracle is None:
             return np.zeros_like(self.scale)
 

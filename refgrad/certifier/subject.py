@@ -238,6 +238,14 @@ class Subject:
             return None
         return self.on_host(self.unflattened(jaxprs.WidenedInRange(jaxpr)))
 
+    @cached_property
+    def jittered_rule(self) -> Program | None:
+        """`widened_rule` with simulated rounding errors."""
+        if self.rule.jaxpr is None:
+            return None
+        run = jaxprs.Jittered(self.rule.jaxpr, amplitude=self.jitter)
+        return self.on_host(self.unflattened(run))
+
     def unflattened(self, run: Callable[..., list]) -> Callable[..., tuple[list, list]]:
         """Gives the jaxpr of a pullback its signature back."""
         results, variables = len(self.outputs.leaves), len(self.inputs.leaves)

@@ -111,6 +111,25 @@ def peaked_softmax():
     return fn, (normal(1, 8, 16, scale=15),)
 
 
+@sound()
+def softmax_cancels_in_float64():
+    """Some slopes are below 1e-12, where even the widened formula keeps few digits."""
+    fn = unary(jax.nn.softmax, lambda g, x: softmax_bwd(g, jax.nn.softmax(x)))
+    return fn, (normal(1, 8, 16, scale=40),)
+
+
+@sound()
+def gelu_far_into_its_tails():
+    """JAX's own gradient, whose 1 + tanh cancels."""
+    return jax.nn.gelu, (normal(1, 200, scale=8),)
+
+
+@sound()
+def confident_log_softmax():
+    """JAX's own gradient, where some results are within 1e-14 of 0."""
+    return jax.nn.log_softmax, (normal(1, 30, 2, scale=15),)
+
+
 @pair(1, 0)
 def log_softmax_with_masks(weight):
     """Results are -inf where the logits are."""
