@@ -70,7 +70,7 @@ class Arguments:
     def _alike(self, args: tuple) -> list[Any]:
         """The leaves of `args`, which must fit what was traced: another call is not checked."""
         entries, structure = jax.tree.flatten_with_path(args)
-        if structure != self.structure:
+        if structure != self.structure:  # type: ignore[operator]
             raise TypeError(f"args must have the structure {self.structure}, not {structure}")
         traced = {*self.variables, *self.constants}
         for slot, ((path, x), first) in enumerate(zip(entries, self.leaves)):

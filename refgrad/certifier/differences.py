@@ -42,8 +42,10 @@ class Differences:
         self.eps = EPS64
         if not truth.widened:
             self.eps = max(subject.output_eps, devices.coarsest_eps(x.dtype for x in trial.inputs))
-        elif not truth.autodiff or truth.reads_bits:  # loops and bits keep the user's accuracy
+        elif not truth.autodiff or truth.keeps_its_accuracy:
             self.eps = min(subject.output_eps, EPS32)
+        # Below this step, the stairs in a widened function are finer than its user can see.
+        self.grain = min(subject.output_eps, EPS32) if truth.widened else np.inf
         bits = -int(np.log2(self.eps))
         first = max(2, bits // 5)
         others = range(2, int(0.62 * bits) + 1, max(1, bits // 10))
@@ -71,9 +73,9 @@ class Differences:
         # The smallest steps show how noisy the function is, and are the last to cross a kink.
         # A larger step counts only where it agrees with the smaller ones.
         steps = sorted(found)
-        if self.eps > EPS64 and any(np.all(8 * s.bound < np.abs(s.value)) for s in found.values()):
+        if any(np.all(8 * s.bound < np.abs(s.value)) for s in found.values()):
             # There is a slope, so a step that changes nothing was lost to rounding inside.
-            steps = [step for step in steps if found[step].value.any()]
+            steps = [step for step in steps if step >= self.grain or found[step].value.any()]
         noises = np.array([found[step].error * step for step in steps[:2]])
         noise = np.max(noises, 0, where=np.isfinite(noises), initial=0.0)
         best = found[steps[0]]

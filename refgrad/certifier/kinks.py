@@ -41,8 +41,9 @@ class Surroundings:
         limit = self.nudged(direction, rows)
         if self.trial.subject.output_eps < EPS32:  # only float64 could tell a nudge from none
             limit = 2 * limit - self.nudged(2 * direction, rows)
-        np.fmin(self.low[rows], limit, out=self.low[rows])
-        np.fmax(self.high[rows], limit, out=self.high[rows])
+        finite = np.isfinite(limit)
+        np.minimum(self.low[rows], limit, out=self.low[rows], where=finite)
+        np.maximum(self.high[rows], limit, out=self.high[rows], where=finite)
         return limit
 
     def both_sides(self, weights: Vector, rows: slice = slice(None)) -> list[Vectors]:
@@ -53,7 +54,7 @@ class Surroundings:
 
     def outside(self, gradients: Vectors, margin: Vector) -> Vector:
         beyond = (gradients < self.low - margin) | (gradients > self.high + margin)
-        return (beyond & (self.low <= self.high)).any(0)  # if every sample is NaN, there is no hull
+        return (beyond & (self.low <= self.high)).any(0)  # no finite sample, no hull
 
 
 def expect_subgradient(comparison: Comparison, around: Surroundings, margin: Vector) -> None:
@@ -86,8 +87,9 @@ def expect_subgradient(comparison: Comparison, around: Surroundings, margin: Vec
 
     margin = current_margin()
     kinked = (around.high - around.low > margin).any(0)
-    expected = np.where(kinked, np.clip(got, around.low, around.high), centre)
-    expected = np.where(kinked & np.isnan(got), (around.low + around.high) / 2, expected)
+    sampled = kinked & (around.low <= around.high)
+    expected = np.where(sampled, np.clip(got, around.low, around.high), centre)
+    expected = np.where(sampled & np.isnan(got), (around.low + around.high) / 2, expected)
     if aimed.any() and not (strays() & aimed).any():
         # Every element that was aimed at turned out fine: ties too wide to sample in full.
         unseen = strays()

@@ -74,8 +74,9 @@ class Traced:
         return primitive and f"it calls {primitive}"
 
     @cached_property
-    def reads_bits(self) -> bool:
-        return self.jaxpr is not None and jaxprs.reads_bits(self.jaxpr)
+    def keeps_its_accuracy(self) -> bool:
+        """Whether widening leaves it as rough as it was: a loop's tolerance does, and bits do."""
+        return self.jaxpr is None or jaxprs.has_loop(self.jaxpr) or jaxprs.reads_bits(self.jaxpr)
 
     @cached_property
     def forward(self) -> Program:
