@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,6 @@ class Certifier:
                 results[name] = check(trial) if name in ALWAYS else _guarded(name, check, trial)
                 if results[name].findings:
                     break
-        types = [f"{x.name}{x.path}: {x.dtype}{list(x.shape)}" for x in trial.inputs.leaves]
         options = "".join(f", {option}" for option in self.options)
         return replace(
             results.get("gradient", Certificate()),
@@ -91,10 +91,17 @@ class Certifier:
             reason=" ".join(result.reason for result in results.values() if result.reason),
             costs=results.get("cost", Certificate()).costs,
             checks=tuple(results),
-            subject=f"{self.name}({', '.join(types[:4] + ['...'] * (len(types) > 4))})",
+            subject=f"{self.name}({', '.join(_arguments(trial))})",
             device=devices.describe(trial.device),
             reproduce=f"refgrad.certify({self.name}, args{options}, seed={seed})",
         )
+
+
+def _arguments(trial: Trial) -> Iterator[str]:
+    for name, group in groupby(trial.inputs.leaves, lambda leaf: leaf.name):
+        x, *others = group
+        kind = f"{len(others) + 1} arrays" if others else f"{x.dtype}{list(x.shape)}"
+        yield f"{name}: {kind}"
 
 
 def _guarded(name: str, check: Check, trial: Trial) -> Certificate:
