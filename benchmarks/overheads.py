@@ -1,4 +1,4 @@
-"""What refgrad costs beside `jax.numpy` when the arrays are small: python -m benchmarks.overheads"""
+"""What refgrad costs beside `jax.numpy` on small arrays: python -m benchmarks.overheads"""
 
 import itertools
 import subprocess

@@ -34,7 +34,8 @@ def entry(rule: Rule) -> Iterator[str]:
     if "complex64" in op.dtypes:
         yield "Certified for complex dtypes too.\n"
     for limit in op.limitations:
-        yield f"Not in {limit.dtype or 'any dtype'} on {limit.backend or 'any backend'}: {limit.reason}\n"
+        scope = f"{limit.dtype or 'any dtype'} on {limit.backend or 'any backend'}"
+        yield f"Not in {scope}: {limit.reason}\n"
 
 
 def page() -> str:

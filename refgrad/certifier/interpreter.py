@@ -98,6 +98,8 @@ def _reduction(ufunc: Any) -> Callable[..., Any]:
 
 
 STRUCTURED: dict[str, Callable[..., Any]] = {
+    "argmax": lambda x, axes, index_dtype: x.argmax(*axes).astype(index_dtype),
+    "argmin": lambda x, axes, index_dtype: x.argmin(*axes).astype(index_dtype),
     "bitcast_convert_type": lambda x, new_dtype: x.view(new_dtype),
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),

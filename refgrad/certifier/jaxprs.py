@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
+from refgrad.certifier import slopes
 from refgrad.core.dtypes import is_complex, is_inexact
 
 CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call", "linear_call"}
@@ -202,8 +203,8 @@ class Widened(Stripped):
         name = eqn.primitive.name
         if name == "reduce_precision":
             return inputs[0]
-        if name in SATURATING and not is_complex(inputs[0]):
-            return SATURATING[name](*inputs)
+        if name in slopes.ON_REALS and jnp.issubdtype(inputs[0].dtype, jnp.floating):
+            return slopes.ON_REALS[name](*inputs, **params)
         if name == "while":
             return _bounded_loop(inputs, **params)
         if name in BITWISE:
@@ -273,17 +274,3 @@ def _bounded_loop(
 
 def _is_jaxpr(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
-
-
-def _with_slope(function: Any, slope: Any) -> Any:
-    wrapped = jax.custom_jvp(lambda x: function(x))
-    wrapped.defjvps(lambda t, _, x: t * slope(x))
-    return wrapped
-
-
-# JAX takes these slopes from the output, which leaves no digit in the tails even in float64.
-SATURATING = {
-    "logistic": _with_slope(lax.logistic, lambda x: lax.logistic(x) * lax.logistic(-x)),
-    "tanh": _with_slope(lax.tanh, lambda x: 4 * lax.logistic(2 * x) * lax.logistic(-2 * x)),
-    "expm1": _with_slope(lax.expm1, lax.exp),
-}

@@ -115,6 +115,8 @@ def op(
         prepare: sees the given arguments by name before they are traced, and returns replacements
             for some. It can read concrete values, and keep one out of the trace as `Static`.
     """
+    if callable(cases):
+        raise TypeError("@op needs its cases: write @op(cases=[...])")
     return lambda forward: Op(
         forward, cases, dtypes, limitations, twin or forward, promote, widen, prepare
     )

@@ -24,7 +24,7 @@ REDRAWS = 3
 def original(name):
     if name == "resize":  # jax.numpy's, which comes first, repeats an array rather than scale it
         return jax.image.resize
-    return next((getattr(space, name) for space in NAMESPACES if hasattr(space, name)), None)
+    return next(filter(callable, (getattr(space, name, None) for space in NAMESPACES)), None)
 
 
 SHARED = [rule for name, rule in CATALOGUE.items() if original(name) and name not in NAMESAKES]

@@ -47,6 +47,7 @@ def test_elementwise(name):
             jnp.where(x > 0, x**-3, jnp.arange(4.0)),
             lax.select_n(jnp.int32(2), x, -x, x * x),
         ),
+        lambda x: (x.argmax(1), (x > 0).argmin(0)),
         lambda x: (jnp.signbit(x), lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(40)),
     ],
 )

@@ -15,6 +15,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import refgrad
 from refgrad import Certifier, assert_certified, certify
+from refgrad.certifier import certify_case
 from tests.corpus.cases import normal, pointwise, rule, unary, upcast
 
 X = normal(1, 6)
@@ -57,6 +58,12 @@ def test_modules():
     assert_certified(lambda model, x: model(x), (mlp, X))
     block = flax.linen.Sequential([flax.linen.Dense(4), flax.linen.LayerNorm(), flax.linen.relu])
     assert_certified(block.apply, (block.init(jax.random.key(0), X), X))
+
+
+def test_a_maximum_that_the_compiler_recomputes():
+    rule = refgrad.dot_product_attention.rule
+    (case,) = (c for c in rule.op.cases if "real[132,2,1]" in str(c))
+    assert certify_case(rule, case, "float64")
 
 
 def test_odeint():

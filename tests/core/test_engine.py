@@ -76,6 +76,15 @@ def test_only_what_the_rule_names_is_saved():
     assert sum(x.size for x in jax.tree.leaves(pull)) == 0
 
 
+def test_misused_decorators_say_so():
+    with pytest.raises(TypeError, match="needs its cases"):
+        op(jnp.sin)
+    with pytest.raises(TypeError, match="decorated with @op"):
+        rule(jnp.sin)
+    with pytest.raises(TypeError, match="asks for 'y'"):
+        rule(plain_total)(lambda g, y: g)(X)
+
+
 def test_options_may_be_lists():
     assert total(X, [0, 1]) == total(X, axis=np.array([0, 1])) == 15
 
