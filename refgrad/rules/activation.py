@@ -64,9 +64,9 @@ def selu(g: Array, x: Array) -> Array:
 
 
 def _gelu_forward(x: Array, approximate: bool) -> tuple[Array, None]:
-    return ops.gelu(x) if approximate else gates.exact_gelu(
-        jnp.asarray(real_only(x), x.dtype)
-    ), None
+    if approximate:
+        return ops.gelu(x), None
+    return gates.exact_gelu(jnp.asarray(real_only(x), x.dtype)), None
 
 
 @rule(ops.gelu, forward=_gelu_forward)

@@ -141,6 +141,5 @@ def _exponential_shares(g: Array, x: Array, y: Array, unit: float) -> Pair:
     lead = unit * sigmoids.lead(x, y)
     e = sigmoids.decay(lead)
     g = jnp.where(jnp.maximum(x.real, y.real) == -jnp.inf, 0, g)
-    return g * jnp.where(lead.real > 0, 1, e) / (1 + e), g * jnp.where(lead.real > 0, e, 1) / (
-        1 + e
-    )
+    by_x, by_y = jnp.where(lead.real > 0, 1, e), jnp.where(lead.real > 0, e, 1)
+    return g * by_x / (1 + e), g * by_y / (1 + e)
