@@ -79,9 +79,8 @@ def expect_subgradient(comparison: Comparison, around: Surroundings, margin: Vec
         axis = np.arange(size) == trial.rng.choice(np.flatnonzero(pending))
         around.both_sides(axis * 1.0)
         aimed |= axis
-    kinked = (around.high - around.low > current_margin()).any(0)
-    for _ in range(around.budget // 2):
-        if not (around.outside(got, current_margin()) & kinked & aimed).any():
+    for _ in range(around.budget // 2):  # an entry that wins only from the middle needs luck
+        if not (around.outside(got, current_margin()) & aimed).any():
             break
         around.both_sides(trial.rng.standard_normal(size))
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from refgrad.core import (
+    FLOATS,
     INEXACT,
     REALS,
     TIES,
@@ -408,7 +409,7 @@ def roll(a: ArrayLike, shift: IntArray | Sequence[int], axis: Axis = None) -> Ar
         case(REALS("m n"), (3, 1), "linear_ramp", end_values=(1, -2)),
         case(REALS("m n"), (1, 2), "mean", stat_length=(2, 3)),
         case(TIES("m n"), 2, "maximum"),
-        case(REALS("n"), (1, 2), "median", stat_length=(3, 4)),
+        case(REALS("n"), (1, 2), "median", stat_length=(3, 4)).only(*FLOATS),
     ]
 )
 def pad(

@@ -274,6 +274,13 @@ def one_tie_among_many():
     return row_max(lambda hit: hit), (x,)
 
 
+@sound()
+def wins_only_from_the_middle():
+    """With both bounds on x, moving x alone either way changes nothing."""
+    fn = rule(lambda x, low, high: jnp.clip(x, low, high), lambda g, *_: (g / 3,) * 3)
+    return fn, (np.ones(12, np.float32),) * 3
+
+
 @faulty(0)
 def slope_outside_the_kink():
     """ReLU's slope at 0 is 1.1."""
