@@ -80,7 +80,7 @@ def expect_subgradient(comparison: Comparison, around: Surroundings, margin: Vec
         around.both_sides(axis * 1.0)
         aimed |= axis
     for _ in range(around.budget // 2):  # an entry that wins only from the middle needs luck
-        if not (around.outside(got, current_margin()) & aimed).any():
+        if not around.outside(got, current_margin()).any():
             break
         around.both_sides(trial.rng.standard_normal(size))
 
@@ -163,7 +163,7 @@ class _Joint:
         weights, got = direction[moved], self.comparison.got[row, moved]
         slack = 4 * np.linalg.norm(self.margin[moved] * weights)
         slopes: list[float] = []
-        for turn in range(min(8, self.around.budget)):
+        for turn in range(self.around.budget):  # many, since some vertices are rarely met
             toward = self.trial.direction() if turn else direction
             slopes += [sample[moved] @ weights for sample in self._samples(toward, row)]
             if not np.ptp(slopes) <= slack or abs(got @ weights - slopes[0]) <= 2 * slack:

@@ -278,7 +278,7 @@ def one_tie_among_many():
 def wins_only_from_the_middle():
     """With both bounds on x, moving x alone either way changes nothing."""
     fn = rule(lambda x, low, high: jnp.clip(x, low, high), lambda g, *_: (g / 3,) * 3)
-    return fn, (np.ones(12, np.float32),) * 3
+    return fn, (np.ones(40, np.float32),) * 3
 
 
 @faulty(0)
