@@ -209,15 +209,16 @@ class _Joint:
         outward = got - (around.low[row, at] + around.high[row, at]) / 2
         if not np.any(np.abs(outward) > self.margin[at]):
             return
-        outward /= np.abs(outward).max()
+        steps = self.trial.steps[at]  # in other units, a sample's tilt could outweigh its aim
+        outward *= steps / np.abs(outward).max()
         directions, samples = [], []
-        for weights in (outward, *self.trial.rng.standard_normal((8, at.size))):
+        for weights in (outward, *steps * self.trial.rng.standard_normal((8, at.size))):
             direction = np.zeros(self.trial.inputs.size)
             direction[at] = weights
             directions += [weights, -weights]
             samples += [sample[at] for sample in self._samples(direction, row)]
             slopes = np.array(directions) @ np.transpose(samples)
-            slack = np.ptp(slopes[0]) / 16 + 4 * self.margin[at].sum()
+            slack = np.ptp(slopes[0]) / 16 + 4 * self.margin[at] @ steps
             beyond = got @ outward - slopes[0].max()
             if not beyond > slack:
                 return

@@ -266,6 +266,13 @@ def many_ties_first_wins():
     return first, (integers(1, 3, 5000, 4).astype(np.float32),)
 
 
+@sound()
+def ties_of_very_different_sizes():
+    """Twenty tied pairs, from 1e-3 to 1e3."""
+    first = row_max(lambda hit: hit * (jnp.cumsum(hit, -1) == 1))
+    return first, (np.float32(np.logspace(-3, 3, 20)[:, None] * [1, 1, 0.5]),)
+
+
 @faulty(0)
 def one_tie_among_many():
     """One of 5,000 rows rewards both of its ties."""

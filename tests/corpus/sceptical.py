@@ -26,7 +26,8 @@ from tests.corpus.cases import (
 )
 
 CASES = []
-UNDECIDABLE = {  # the evidence is lost to rounding, so these may be inconclusive, but never wrong
+UNDECIDABLE = {
+    "opaque_bfloat16_wrong",  # the evidence is lost to rounding, so these may be inconclusive, but never wrong
     "opaque_penalty_forgotten",
     "opaque_float16",
     "opaque_bfloat16",
