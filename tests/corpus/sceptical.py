@@ -26,8 +26,8 @@ from tests.corpus.cases import (
 )
 
 CASES = []
-UNDECIDABLE = {
-    "opaque_bfloat16_wrong",  # the evidence is lost to rounding, so these may be inconclusive, but never wrong
+UNDECIDABLE = {  # the evidence is lost to rounding, so these may be inconclusive, but never wrong
+    "opaque_bfloat16_wrong",
     "opaque_penalty_forgotten",
     "opaque_float16",
     "opaque_bfloat16",
