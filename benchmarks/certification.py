@@ -56,7 +56,8 @@ def gradcheck(fn: Callable, args: tuple) -> str:
     call, floats = on_floats(fn, args)
 
     def tensors(arrays: Any) -> tuple:
-        return tuple(torch.tensor(np.array(x, wide(x.dtype), order="C")) for x in arrays)
+        copies = (torch.tensor(np.array(x, wide(x.dtype))) for x in arrays)
+        return tuple(x.clone(memory_format=torch.contiguous_format) for x in copies)
 
     class Bridge(torch.autograd.Function):
         @staticmethod
