@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # Commands that take minutes, or need another machine or framework, are parsed but not run.
-ELSEWHERE = re.compile(r"\b(full|gpu|report|adapters)\b|bench (--|max_pool)|certify( --.*)?$")
+ELSEWHERE = re.compile(r"\b(full|gpu|report|adapters)\b|(bench|certify)( --.*)?$")
 
 
 def shape_of(output):
