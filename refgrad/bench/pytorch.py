@@ -1,19 +1,26 @@
-"""PyTorch's forward plus backward pass for an op of the catalogue, on the CPU."""
+"""PyTorch's forward plus backward pass for an op of the catalogue, on JAX's default device."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 
+from refgrad.certifier import device_for
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
 from refgrad.peers.torch import FUNCTIONS
 
 
 def training_step(name: str, args: tuple, kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-    """`None` if PyTorch lacks the op, an option or the dtype."""
+    """`None` if PyTorch lacks the op, an option, the dtype or the device."""
+    on_gpu = device_for(None).platform == "gpu" and torch.cuda.is_available()
+    if name not in FUNCTIONS or not (on_gpu or device_for(None).platform == "cpu"):
+        return None
+    if on_gpu:
+        torch.set_default_device("cuda")
+        torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default
     arrays, rebuild = partition((args, kwargs))
     tensors = [_tensor(x) for x in arrays]
     args, kwargs = rebuild(tensors)
@@ -25,10 +32,9 @@ def training_step(name: str, args: tuple, kwargs: dict[str, Any]) -> Callable[[]
 
     def step() -> Any:
         variables = [x for x in tensors if x.requires_grad]
-        return torch.autograd.grad(forward(), variables, cotangents, allow_unused=True)
+        gradients = torch.autograd.grad(forward(), variables, cotangents, allow_unused=True)
+        return SimpleNamespace(block_until_ready=torch.cuda.synchronize) if on_gpu else gradients
 
-    if name not in FUNCTIONS or jax.default_backend() != "cpu":
-        return None
     try:
         cotangents = [torch.randn_like(y) for y in forward()]
         step()

@@ -55,8 +55,7 @@ def run(options: argparse.Namespace) -> int:
         device = device_for(options.backend)
     except (MissingBackend, ValueError) as error:
         raise UsageError(str(error)) from error
-    with_torch = not options.no_torch and device.platform == "cpu"
-    with_torch &= importlib.util.find_spec("torch") is not None
+    with_torch = not options.no_torch and importlib.util.find_spec("torch") is not None
     screen, results = console(stderr=True), []
     with jax.default_device(device):
         machine = Machine.measure()
