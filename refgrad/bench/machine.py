@@ -15,7 +15,7 @@ class Machine:
     flops_per_second: float
 
     @classmethod
-    def measure(cls) -> "Machine":
+    def measure(cls) -> Machine:
         """A streaming pass and a large matrix product, in float32."""
         (device,) = jnp.zeros(()).devices()
         side = 1536 if device.platform == "cpu" else 8192

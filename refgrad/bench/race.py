@@ -1,7 +1,5 @@
 """One op's forward plus backward pass, beside its rivals'."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any

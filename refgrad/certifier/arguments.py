@@ -1,7 +1,5 @@
 """Sorts a user's arguments into what is differentiated, what is only traced, and the rest."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Judges a rule against float64 autodiff, once finite differences have vouched for that."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from refgrad.certifier import by_differences, kinks, rounding

@@ -1,7 +1,5 @@
 """Judges a rule by finite differences alone, where autodiff cannot be had or trusted."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Certifies a function on a case of an op. It takes the same path as any user's function."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace

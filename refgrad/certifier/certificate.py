@@ -1,7 +1,5 @@
 """What a certification returns, and how it reads."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Runs the checks on a function and gathers what they found."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby

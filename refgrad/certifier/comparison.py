@@ -1,7 +1,5 @@
 """What the oracles found out about the rule's gradients under one set of cotangents."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 import numpy as np
 

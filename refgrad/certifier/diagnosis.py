@@ -1,7 +1,5 @@
 """Names the likely cause of a wrong gradient, where the numbers show one."""
 
-from __future__ import annotations
-
 from fractions import Fraction
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finite differences: the oracle that needs nothing but the function's values."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -3,8 +3,6 @@
 It also keeps the oracles of most rules independent of the compiler that runs the rule.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """All that the certifier knows about jaxprs: how to inspect them, strip them and widen them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -5,8 +5,6 @@ goes further than they do: an axis, or a direction along which they all agree, o
 function is convex, any direction at all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

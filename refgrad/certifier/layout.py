@@ -1,18 +1,16 @@
 """Lays a list of arrays out as one real float64 vector, which is all that the checks deal with."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from refgrad.certifier.jaxprs import wide
 from refgrad.core.dtypes import is_complex
 
-Vector: TypeAlias = np.ndarray
-Vectors: TypeAlias = np.ndarray  # one vector a row
+type Vector = np.ndarray
+type Vectors = np.ndarray  # one vector a row
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Program:
         with context():
             try:
                 traced = jax.jit(function).trace(*args)
-            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            except jax.errors.JAXTypeError, jax.errors.JAXIndexError:
                 return
             self.jaxpr, self.structure = traced.jaxpr, traced.out_tree
             if small and (interpreter := interpreted(traced.jaxpr)):

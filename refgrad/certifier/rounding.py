@@ -4,8 +4,6 @@ Rounding can excuse only a formula that is right, which running the rule in floa
 measurements come in order of cost, and stop when nothing is left to explain.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property, reduce
 

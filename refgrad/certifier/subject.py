@@ -1,7 +1,5 @@
 """The function under test, traced once, and the programs that are compiled from it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -56,7 +54,7 @@ class Traced:
                     jitted = jax.jit(self.function)
                     self.jaxpr = jitted.trace(*subject.example).jaxpr
                     self.function, types = jitted, self.jaxpr.out_avals
-                except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+                except jax.errors.JAXTypeError, jax.errors.JAXIndexError:
                     results = self.function(*jax.tree.map(jnp.asarray, subject.example))
                     types = [jax.typeof(y) for y in results]
         except Exception as error:

@@ -1,7 +1,5 @@
 """The subject at one point: every evaluation that the checks make, on plain vectors."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any
 

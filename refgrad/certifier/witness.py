@@ -1,7 +1,5 @@
 """Turns a mask of wrong elements into findings: the worst element, how many, and where."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import numpy as np

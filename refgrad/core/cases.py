@@ -4,8 +4,6 @@ Shapes are written with named dimensions, as in `REALS("m n")`, so that one case
 any size. A dimension is a name, a number, or a sum of products of them, such as `2*n+1`.
 """
 
-from __future__ import annotations
-
 import math
 import re
 import zlib

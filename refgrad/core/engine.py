@@ -1,7 +1,5 @@
 """The engine: everything that would otherwise be repeated in every rule."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

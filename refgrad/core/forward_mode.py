@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +10,8 @@ import numpy as np
 from refgrad.core.dtypes import as_array, is_inexact
 from refgrad.core.partition import partition
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def with_jvp(function: Callable[P, R]) -> Callable[P, R]:
+def with_jvp[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """`function` with the same gradient rule, also usable under `jax.jvp` and `jax.jacfwd`.
 
     The tangent is the transpose of the backward rule, so that must be linear in the cotangent by

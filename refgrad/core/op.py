@@ -1,23 +1,18 @@
 """An op: what a function computes, and the cases that exercise it."""
 
-from __future__ import annotations
-
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 
 from refgrad.core.cases import Case
 from refgrad.core.dtypes import FLOATS
 from refgrad.core.types import DISCRETE
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Role(Enum):
@@ -36,7 +31,7 @@ class Limitation:
 
 
 @dataclass(frozen=True, eq=False)
-class Op(Generic[P, R]):
+class Op[**P, R]:
     forward: Callable[P, R]
     cases: Sequence[Case]
     dtypes: tuple[str, ...]
@@ -88,7 +83,7 @@ class Op(Generic[P, R]):
         return next(applies, None)
 
 
-def op(
+def op[**P, R](
     cases: Sequence[Case],
     *,
     dtypes: tuple[str, ...] = FLOATS,
@@ -135,5 +130,7 @@ def role_of(parameter: inspect.Parameter) -> Role:
 def parts_of(annotation: Any) -> Iterator[Any]:
     """An annotation and all that is nested in it."""
     yield annotation
+    if isinstance(annotation, typing.TypeAliasType):
+        yield from parts_of(annotation.__value__)
     for part in typing.get_args(annotation):
         yield from parts_of(part)

@@ -1,13 +1,11 @@
 """A rule: how an op is differentiated, and the jitted function that users call."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,9 +13,6 @@ import numpy as np
 from refgrad.core.engine import Call
 from refgrad.core.op import Op, Role, parts_of
 from refgrad.core.types import Shaped
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 USER_ERRORS = (TypeError, ValueError, IndexError, NotImplementedError, ZeroDivisionError)
 
@@ -100,7 +95,7 @@ def _frozen(name: str, option: Any) -> Any:
     return option
 
 
-def rule(
+def rule[**P, R](
     op: Op[P, R], *, forward: Callable[..., tuple[Any, Any]] | None = None
 ) -> Callable[[Callable[..., Any]], Callable[P, R]]:
     """Give `op` a hand-written gradient, and return it as a jitted `jax.custom_vjp`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import jax
 from jax import Array
@@ -10,19 +10,19 @@ from jax.typing import ArrayLike
 
 DISCRETE = "discrete"
 
-IntArray: TypeAlias = Annotated[ArrayLike, DISCRETE]
+IntArray = Annotated[ArrayLike, DISCRETE]
 """Indices or labels: traced, but never promoted or differentiated."""
 
-BoolArray: TypeAlias = Annotated[ArrayLike, DISCRETE]
+BoolArray = Annotated[ArrayLike, DISCRETE]
 """A mask: traced, but never promoted or differentiated."""
 
-KeyArray: TypeAlias = Annotated[Array, DISCRETE]
+KeyArray = Annotated[Array, DISCRETE]
 """A random key."""
 
-Shaped: TypeAlias = jax.ShapeDtypeStruct
+Shaped = jax.ShapeDtypeStruct
 """In a rule, an operand of which only the shape and dtype are needed, so that it is not saved."""
 
-Axis: TypeAlias = int | Sequence[int] | None
+Axis = int | Sequence[int] | None
 
 
 @jax.tree_util.register_static

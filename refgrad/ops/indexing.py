@@ -364,8 +364,6 @@ def segment_max(
     Tied maxima share the gradient evenly. An entry masked with -inf gets none, and by default
     neither does a row whose id is negative or too large.
     """
-    if mode == "clip" and num_segments:  # JAX 0.10 does not clip when it differentiates this
-        segment_ids = jnp.clip(segment_ids, 0, num_segments - 1)
     return jax.ops.segment_max(
         data, segment_ids, num_segments, indices_are_sorted, unique_indices, bucket_size, mode
     )

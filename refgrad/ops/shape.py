@@ -249,10 +249,7 @@ def stack(
 )
 def split(ary: ArrayLike, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
     """`ary` cut along an axis, into so many equal parts or before the given positions."""
-    cuts = indices_or_sections
-    if isinstance(cuts, Sequence):  # JAX 0.10 neither wraps nor clips them
-        cuts = [slice(cut).indices(jnp.size(ary, axis))[1] for cut in cuts]
-    return jnp.split(ary, cuts, axis)
+    return jnp.split(ary, indices_or_sections, axis)
 
 
 TRIANGLES = [

@@ -122,7 +122,7 @@ def _draws_any_shape(model: Input, rank: int) -> bool:
     """False for a domain of literal values, or one of matrices that is asked for a vector."""
     try:
         return _sample(model, rank).shape == (2,) * rank
-    except (ValueError, IndexError):
+    except ValueError, IndexError:
         return False
 
 

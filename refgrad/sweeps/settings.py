@@ -1,7 +1,5 @@
 """The keys of a sweep, and the spellings that each accepts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Self

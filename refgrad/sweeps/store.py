@@ -23,7 +23,7 @@ def read_results(path: Path) -> tuple[list[Record], int]:
         for line in filter(str.strip, lines):
             try:
                 fields = json.loads(line)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 torn += 1
                 continue
             version = fields.get("format") if isinstance(fields, dict) else None

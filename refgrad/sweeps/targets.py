@@ -1,7 +1,5 @@
 """Targets: the functions that a name, a glob or `file.py:name` stands for."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import functools

@@ -124,7 +124,5 @@ def test_signature(rule):
         if their.kind is their.POSITIONAL_OR_KEYWORD:
             assert (our.name, our.kind) == (their.name, their.kind)
     for name in ours.keys() & theirs.keys():
-        if theirs[name].default is None and jax.__version_info__ < (0, 12):
-            continue  # where JAX has since spelled a default out, ours follows the newest
         if isinstance(theirs[name].default, bool | int | float | str | tuple | None):
             assert ours[name].default == theirs[name].default, name

@@ -124,3 +124,14 @@ def test_a_tuned_forward_may_leave_the_batch_on_another_axis():
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         assert jax.jit(jax.grad(lambda x: scale(x, x)))(np.float16(3)) == 6
+
+
+def test_a_type_alias_keeps_its_role():
+    type Operand = jax.Array
+
+    @op(cases=[])
+    def scaled(x: Operand, factor: int):
+        return factor * x
+
+    wrong_on_purpose = rule(scaled)(lambda g, factor: -factor * g)
+    assert jax.grad(wrong_on_purpose)(1.0, 3) == -3

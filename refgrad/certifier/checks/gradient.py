@@ -1,7 +1,5 @@
 """The rule's gradient is the function's, in every element, for all results and for each alone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Attention, one tile of the score matrix at a time. The tiles' module names the axes."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -31,7 +31,7 @@ class Cells(NamedTuple):
     @classmethod
     def around(
         cls, grid: Array, space: Sequence[int], mode: str, padding_mode: str, align_corners: bool
-    ) -> "Cells":
+    ) -> Cells:
         axes, rows = [], [lax.broadcasted_iota(np.int32, grid.shape[:-1], 0)]
         for size, coordinate in zip(space, jnp.unstack(grid, axis=-1)[::-1]):
             axis = _neighbours(coordinate, size, mode, padding_mode, align_corners)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,6 @@ from jax import lax
 
 from refgrad.core import Array, ArrayLike, accumulator, inexact, widened
 from refgrad.core.partition import partition
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 LU = tuple[Array, Array, Array]  # the packed triangles, LAPACK's row swaps, and the rows' order
 
@@ -132,7 +128,7 @@ def unpacked(factors: Array, order: Array, permute_l: bool) -> tuple[Array, ...]
     return jax.nn.one_hot(order, order.shape[-1], dtype=factors.real.dtype, axis=-2), lower, upper
 
 
-def in_float32(function: Callable[P, R]) -> Callable[P, R]:
+def in_float32[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """`function`, also for half types, in which JAX has no factorisations."""
 
     @functools.wraps(function)

@@ -1,7 +1,5 @@
 """Resampling along an axis: a banded matrix, computed in float64 when the call is traced."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial

@@ -3,22 +3,20 @@
 A tap is one position within the window. Taking it from every window is one strided slice.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Ints: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
-Pairs: TypeAlias = tuple[tuple[int, int], ...]
+type Ints = int | Sequence[int]
+type Padding = str | int | Sequence[int | Sequence[int]]
+type Pairs = tuple[tuple[int, int], ...]
 
 # Unrolled taps fuse into one pass over memory. Past this many, a loop keeps compiling quick.
 MOST_UNROLLED = 50

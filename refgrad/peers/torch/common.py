@@ -1,14 +1,14 @@
 """Translates NumPy's habits into PyTorch's."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Functions: TypeAlias = dict[str, Callable[..., Any]]
-Axis: TypeAlias = int | Sequence[int] | None
+type Functions = dict[str, Callable[..., Any]]
+type Axis = int | Sequence[int] | None
 
 
 def require(condition: Any, lacking: str) -> None:

@@ -20,7 +20,7 @@ def sech_squared(x: Array) -> Array:
 
 
 def accurate_sinh(x: Array) -> Array:
-    """By its series below 1, where that of JAX 0.10 is off by up to 6 ulps."""
+    """By its series below 1, where `jnp.sinh` is off by several ulps."""
     small = jnp.abs(x) < 1
     inner = jnp.where(small, x, 0)
     series = [1 / math.factorial(n) for n in range(1, 20 if needs_x64(x.dtype) else 12, 2)]

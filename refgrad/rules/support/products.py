@@ -17,7 +17,7 @@ class Term(NamedTuple):
     value: Array
     labels: Labels
 
-    def squeezed(self) -> "Term":
+    def squeezed(self) -> Term:
         """Without axes of size 1, so that nothing broadcasts and a label has one size."""
         labels = tuple(label for label, n in zip(self.labels, self.value.shape) if n != 1)
         return Term(self.value.squeeze(), labels)

@@ -8,7 +8,6 @@ As in `factorizations`, the functions here take conjugated factors.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -24,8 +23,6 @@ from refgrad.ops.support.matrices import (
 )
 from refgrad.ops.support.spectra import is_largest, largest_entries, reciprocal
 from refgrad.rules.support.factorizations import complement_cotangent
-
-T = TypeVar("T")
 
 ROUNDING = 128  # ulps; LAPACK separates the copies of a repeated value by fewer
 
@@ -144,7 +141,7 @@ def _over(x: Array, y: Array) -> Array:
     return x * reciprocal(y, y != 0)
 
 
-def _as_identity(adjust: Callable[[T], T], cotangents: T) -> T:
+def _as_identity[T](adjust: Callable[[T], T], cotangents: T) -> T:
     """`adjust(cotangents)`, which counts as the identity when the rule is transposed.
 
     The adjustments are not linear, and change nothing unless values repeat.
