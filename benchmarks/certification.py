@@ -19,7 +19,7 @@ import jax.test_util
 import numpy as np
 
 import refgrad
-from refgrad.certifier.jaxprs import wide
+from refgrad.certifier.tracing.widening import wide
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
 from tests.corpus.cases import CASES

@@ -10,7 +10,7 @@ import numpy as np
 from refgrad.bench.machine import Machine
 from refgrad.bench.timing import interleaved
 from refgrad.certifier.cases import positional
-from refgrad.certifier.subject import residual_bytes, with_pullback
+from refgrad.certifier.tracing.program import residual_bytes, with_pullback
 from refgrad.core import Case, Rule
 from refgrad.core.dtypes import is_inexact, needs_x64
 from refgrad.core.partition import partition

@@ -1,9 +1,9 @@
 """Checks any gradient rule against float64 autodiff and finite differences."""
 
 from refgrad.certifier.cases import certify_case, certify_external
-from refgrad.certifier.certificate import Certificate, Finding, Verdict
 from refgrad.certifier.certifier import CHECKS, Certifier, assert_certified, certify
-from refgrad.certifier.devices import BACKENDS, MissingBackend, device_for, supports
+from refgrad.certifier.findings.certificate import Certificate, Finding, Verdict
+from refgrad.certifier.tracing.devices import BACKENDS, MissingBackend, device_for, supports
 
 __all__ = [
     "BACKENDS", "CHECKS", "Certificate", "Certifier", "Finding", "MissingBackend", "Verdict",

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from refgrad.certifier.certificate import Certificate
 from refgrad.certifier.certifier import certify
-from refgrad.certifier.comparison import AUTODIFF, DIFFERENCES
+from refgrad.certifier.findings.certificate import Certificate
+from refgrad.certifier.findings.opinions import AUTODIFF, DIFFERENCES
 from refgrad.core import Case, Op, Rule
 from refgrad.core.dtypes import is_inexact, needs_x64
 from refgrad.core.op import Role

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from refgrad.certifier import devices
-from refgrad.certifier.certificate import Certificate, Finding
 from refgrad.certifier.checks import (
     cost,
     eager,
@@ -23,7 +21,11 @@ from refgrad.certifier.checks import (
     vmap,
     zero,
 )
-from refgrad.certifier.subject import Subject
+from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.tracing.devices import describe, unguarded
+from refgrad.certifier.tracing.doubles import Doubles
+from refgrad.certifier.tracing.failures import Raised
+from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
 
 Check = Callable[[Trial], Certificate]
@@ -67,7 +69,7 @@ class Certifier:
         if order == 2:
             self.checks["second order"] = second_order.check
         with np.errstate(all="ignore"):
-            self.subject = Subject(fn, args, **options)
+            self.doubles = Doubles(Subject(fn, args, **options))
         self.name = getattr(fn, "__name__", type(fn).__name__)
         given = {"order": order != 1 and order, "checks": list(checks)} | options
         self.options = [
@@ -76,10 +78,10 @@ class Certifier:
 
     def __call__(self, args: tuple, seed: int = 0) -> Certificate:
         results: dict[str, Certificate] = {}
-        with np.errstate(all="ignore"):
-            trial = Trial(self.subject, args, seed)
+        with np.errstate(all="ignore"), unguarded():
+            trial = Trial(self.doubles, args, seed)
             for name, check in self.checks.items():
-                results[name] = check(trial) if name in ALWAYS else _guarded(name, check, trial)
+                results[name] = _guarded(name, check, trial)
                 if results[name].findings:
                     break
         options = "".join(f", {option}" for option in self.options)
@@ -90,7 +92,8 @@ class Certifier:
             costs=results.get("cost", Certificate()).costs,
             checks=tuple(results),
             subject=f"{self.name}({', '.join(_arguments(trial))})",
-            device=devices.describe(trial.device),
+            device=results["type"].device or describe(trial.subject.device),
+            hidden=() if results["type"].findings else tuple(_hidden(trial)),
             reproduce=f"refgrad.certify({self.name}, args{options}, seed={seed})",
         )
 
@@ -103,12 +106,19 @@ def _arguments(trial: Trial) -> Iterator[str]:
 
 
 def _guarded(name: str, check: Check, trial: Trial) -> Certificate:
-    """The rule has run by now, so an error means that it cannot stand this transformation."""
+    """The user's code may raise under another cotangent or transformation. Ours may not."""
     try:
         return check(trial)
-    except Exception as error:
-        message = " ".join(str(error).split())[:500]
-        return Certificate((Finding(name, f"it raised {type(error).__name__}: {message}"),))
+    except Raised as error:
+        return Certificate((Finding(name, f"it raised {error}"),))
+
+
+def _hidden(trial: Trial) -> Iterator[str]:
+    subject, oracle = trial.subject, trial.doubles.oracle
+    if not oracle:
+        yield f"the {subject.truth.role} from autodiff, as {oracle.reason}"
+    if not (rule := subject.opened_rule):
+        yield f"the rule's formula, as {rule.reason}"
 
 
 def certify(
@@ -141,6 +151,7 @@ def certify(
 
     Raises:
         TypeError, ValueError: for wrong use, a missing backend, or a function that raises.
+            Running out of memory, or a failure of the certifier itself, is raised as it is.
     """
     options = {"reference": reference, "surrogate": surrogate, "argnums": argnums}
     return Certifier(fn, args, order=order, checks=checks, backend=backend, **options)(args, seed)

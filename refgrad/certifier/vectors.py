@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from refgrad.certifier import rounding
-from refgrad.certifier.by_autodiff import judge
-from refgrad.certifier.comparison import Comparison
-from refgrad.certifier.subject import Subject
+from refgrad.certifier.oracles import autodiff, by_differences
+from refgrad.certifier.oracles import tolerances as tol
+from refgrad.certifier.oracles.turn import Turn
+from refgrad.certifier.tracing.doubles import Doubles
+from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
+from refgrad.certifier.tracing.measures import distance, scale_of
+from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
 
 
@@ -27,18 +30,30 @@ class Expectation:
 def expectation(fn: Callable[..., Any], args: tuple, argnums: list[int], seed: int) -> Expectation:
     """For a function that is certified at `args` with this seed."""
     with np.errstate(all="ignore"):
-        trial = Trial(Subject(fn, args, argnums=argnums, backend="cpu"), args, seed)
-        comparison = Comparison(trial, trial.cotangents, trial.got)
-        judge(comparison, thorough=True)
-        # Where only directions were differenced, the rule is what they vouched for.
-        comparison.expected = np.where(
-            np.isnan(comparison.expected), trial.got, comparison.expected
-        )
-        tolerance = rounding.allowance(comparison)
+        trial = Trial(Doubles(Subject(fn, args, argnums=argnums, backend="cpu")), args, seed)
+        turn = Turn(trial, trial.cotangents)
+        truth = autodiff.consult(turn, thorough=True)
+        expected, tolerance = np.array(truth.expected), np.zeros(trial.inputs.size)
+        for leaf in trial.inputs:
+            rows, blind = expected[:, leaf.span], truth.blind[leaf.span]
+            if blind.any():
+                rows[:, blind] = by_differences.judge(turn, leaf, blind, "").expected[:, blind]
+            # Where only directions were differenced, the formula is what they vouched for.
+            np.copyto(rows, turn.claim[:, leaf.span], where=np.isnan(rows))
+            tolerance[leaf.span] = _tolerance(turn, leaf, rows, truth.kinked(leaf))
     return Expectation(
         trial.cotangent_arrays(trial.cotangents[0]),
-        trial.outputs.widened(trial.true_values),
-        trial.inputs.widened(comparison.expected[0], dual=True),
+        trial.outputs.widened(trial.true_values()),
+        trial.inputs.widened(expected[0], dual=True),
         [np.abs(x) for x in trial.inputs.widened(tolerance)],
-        bool(comparison.kinked.any()),
+        bool(truth.hull and truth.hull.kinked.any()),
     )
+
+
+def _tolerance(turn: Turn, leaf: Leaf, expected: Vectors, kinked: Vector) -> Vector:
+    """The error that another sound rule might make, given that this one is certified."""
+    own, top = scale_of(expected), largest(expected)
+    basic = tol.ULPS * turn.trial.coarsest(leaf) * own + tol.negligible(leaf.eps, own, top)
+    simulated = np.where(kinked, 0, np.minimum(turn.autodiff_error[leaf.span], tol.GROSS * top))
+    error = distance(turn.got[:, leaf.span], expected, leaf.limit)
+    return np.maximum(basic + simulated + tol.floor(leaf.dtype), error)

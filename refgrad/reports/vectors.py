@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from refgrad.certifier.cases import positional
-from refgrad.certifier.subject import with_pullback
+from refgrad.certifier.tracing.program import with_pullback
 from refgrad.certifier.vectors import expectation
 from refgrad.core import Op
 from refgrad.core.dtypes import is_complex, is_inexact, needs_x64

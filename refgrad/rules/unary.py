@@ -9,7 +9,6 @@ from refgrad.core import Array, Shaped, rule
 from refgrad.core.dtypes import is_complex, is_inexact
 from refgrad.ops import unary as ops
 from refgrad.rules.support.elementary import (
-    accurate_sinh,
     sech_squared,
     sinc_slope,
     sqrt_one_minus_square,
@@ -145,7 +144,7 @@ def sinh(g: Array, x: Array) -> Array:
 
 @rule(ops.cosh)
 def cosh(g: Array, x: Array) -> Array:
-    return times(g, accurate_sinh(x))
+    return times(g, jnp.sinh(x))
 
 
 @rule(ops.tanh)

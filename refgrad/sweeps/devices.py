@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from refgrad.certifier import device_for
-from refgrad.certifier.devices import describe
+from refgrad.certifier.tracing.devices import describe
 from refgrad.sweeps.fingerprints import LIBRARIES, digest
 
 SETTINGS = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE", "PYTHONPATH")

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import refgrad
-from refgrad.certifier import jaxprs
 from refgrad.certifier.cases import positional
+from refgrad.certifier.tracing import jaxprs
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
 from tests.catalogue import every_rule, typical

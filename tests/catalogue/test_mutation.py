@@ -65,10 +65,12 @@ def test_mutants_are_killed(rule):
             continue
         sound = (floats, np.int32(-1))
         certifier = Certifier(with_mutants(call, rebuild, list(faults.values())), sound)
-        right = Trial(certifier.subject, sound, seed=0).got
+        trial = Trial(certifier.doubles, sound, seed=0)
+        right = trial.rule(trial.cotangents)
         for number, name in enumerate(faults):
             mutant = (floats, np.int32(number))
-            if np.array_equal(Trial(certifier.subject, mutant, seed=0).got, right, equal_nan=True):
+            got = Trial(certifier.doubles, mutant, seed=0).rule(trial.cotangents)
+            if np.array_equal(got, right, equal_nan=True):
                 continue
             refuted = any(f.check == "gradient" for f in certifier(mutant).findings)
             (killed if refuted else alive).add(name)

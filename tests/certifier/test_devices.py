@@ -8,8 +8,10 @@ import pytest
 from jax import lax
 
 import refgrad
-from refgrad.certifier import devices, jaxprs, supports
+from refgrad.certifier import supports
 from refgrad.certifier.cases import positional
+from refgrad.certifier.tracing import devices
+from refgrad.core.walker import Walker, equations
 from refgrad.rules import CATALOGUE
 from tests.corpus.cases import normal, rule
 
@@ -19,33 +21,34 @@ HIGHEST = lax.Precision.HIGHEST
 
 
 @dataclass(frozen=True)
-class Rounding(jaxprs.Stripped):
-    bits: int = 23
+class Rounding(Walker):
+    bits: int
 
-    def apply(self, eqn, inputs, params):
-        if eqn.primitive.name in CONTRACTIONS and params["precision"] != (HIGHEST, HIGHEST):
+    def step(self, eqn, inputs):
+        if eqn.primitive.name in CONTRACTIONS and eqn.params["precision"] != (HIGHEST, HIGHEST):
             inputs = [
                 lax.reduce_precision(x, 8, self.bits) if x.dtype == "float32" else x for x in inputs
             ]
         if eqn.primitive.name == "platform_index":  # take the accelerators' formulation
-            return jnp.int32(len(params["platforms"]) - 1)
-        if eqn.primitive.name == "cond":
-            params = {"branches": params["branches"]}
-        return super().apply(eqn, inputs, params)
+            return [jnp.int32(len(eqn.params["platforms"]) - 1)]
+        return super().step(eqn, inputs)
 
 
 def emulated(fn, platform):
-    """`fn`, with the contractions of its forward and of its rule rounded as on `platform`."""
+    """`fn`, with the contractions of its rule rounded as on `platform`.
+
+    The function shows no rounding, so only the error model's knowledge of the device excuses it.
+    """
 
     def rounded(f, *args):
         jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
-        outputs = Rounding(jaxpr, bits=MANTISSA[platform])(*jax.tree.leaves(args))
+        outputs = Rounding(MANTISSA[platform]).run(jaxpr, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     def pull_back(g, *args):
         return jax.vjp(fn, *args)[1](g)
 
-    return rule(lambda *args: rounded(fn, *args), lambda *given: rounded(pull_back, *given))
+    return rule(lambda *args: fn(*args), lambda *given: rounded(pull_back, *given))
 
 
 @pytest.fixture(params=MANTISSA)
@@ -111,7 +114,7 @@ def test_catalogue_rules_pass_precision_on(name):
     args, kwargs = op.cases[0].draw()
     fn, args = positional(op, CATALOGUE[name].function, args, kwargs | {"precision": HIGHEST})
     jaxpr = jax.make_jaxpr(lambda *args: jax.vjp(fn, *args)[1](fn(*args)))(*args)
-    contractions = [e for e in jaxprs.equations(jaxpr) if e.primitive.name in CONTRACTIONS]
+    contractions = [e for e in equations(jaxpr) if e.primitive.name in CONTRACTIONS]
     assert all(eqn.params["precision"] == (HIGHEST, HIGHEST) for eqn in contractions)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import refgrad
-from refgrad.certifier.witness import location
+from refgrad.certifier.findings.witness import location
 from tests.corpus import cases, further
 from tests.corpus.cases import normal, pointwise, rule, unary
 

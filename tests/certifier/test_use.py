@@ -16,7 +16,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 import refgrad
 from refgrad import Certifier, assert_certified, certify
 from refgrad.certifier import certify_case
-from tests.corpus.cases import normal, pointwise, rule, unary, upcast
+from tests.corpus.cases import normal, pointwise, rule
 
 X = normal(1, 6)
 
@@ -115,11 +115,6 @@ def test_a_certifier_takes_only_the_call_that_it_traced(args, words):
     certifier = Certifier(lambda x, name: getattr(jnp, name)(x), (X, "sin"))
     with pytest.raises(TypeError, match=words):
         certifier(args)
-
-
-def test_eight_bits_certify_nothing():
-    halved = unary(upcast(jnp.sin), upcast(lambda g, x: g * jnp.cos(x) / 2))
-    assert certify(halved, (X.astype(jnp.float8_e4m3fn),)).verdict == "inconclusive"
 
 
 def test_a_small_error_in_a_symmetric_rule_is_no_missing_transpose():

@@ -1,125 +1,157 @@
 """The rule's gradient is the function's, in every element, for all results and for each alone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from refgrad.certifier import by_autodiff, diagnosis, witness
-from refgrad.certifier.certificate import Certificate
-from refgrad.certifier.comparison import AUTODIFF, DIFFERENCES, ULPS, Comparison
-from refgrad.certifier.layout import scale_of
-from refgrad.certifier.rounding import negligible, slope_at
+from refgrad.certifier.findings import diagnosis, witness
+from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.findings.opinions import AUTODIFF, DIFFERENCES, opinions
+from refgrad.certifier.oracles import autodiff, judging, rounding
+from refgrad.certifier.oracles import tolerances as tol
+from refgrad.certifier.oracles.autodiff import Truth
+from refgrad.certifier.oracles.turn import Ruling, Turn
+from refgrad.certifier.tracing import jaxprs
+from refgrad.certifier.tracing.layout import Leaf, Vector, largest
+from refgrad.certifier.tracing.measures import quantile
 from refgrad.certifier.trial import Trial
 
 
 def check(trial: Trial) -> Certificate:
-    reason, oracles, resolution = _outside_the_domain(trial) or _too_coarse(trial), None, None
-    for comparison in comparisons(trial):
-        if comparison.wrong.any():
-            return Certificate(_findings(comparison), oracles=tuple(sorted(comparison.oracles)))
-        reason = reason or _undecided(comparison)
-        if oracles is None:
-            oracles, resolution = comparison.oracles, _resolution(comparison)
-    return Certificate(reason=reason, oracles=tuple(sorted(oracles or ())), resolution=resolution)
+    """A solver's rule is that of its limit, so one that fails as it runs is judged there too."""
+    result, subject = _in_turns(trial), trial.subject
+    if not (result.findings or result.reason):
+        return result
+    if any(jaxprs.has_solver(j) for j in (subject.truth.opened, subject.opened_rule) if j):
+        converged = Trial(trial.doubles.converged, trial.args, trial.seed)
+        if rounding.shortfall(trial, converged) <= tol.GROSS:
+            again = _in_turns(converged)
+            result = again if result.findings or not again.findings else result
+    return result
 
 
-def comparisons(trial: Trial) -> Iterator[Comparison]:
-    yield _judged(Comparison(trial, trial.cotangents, trial.got))
-    for group in trial.output_groups():
-        cotangents = trial.cotangents * trial.outputs.spread(group.__contains__)
-        comparison = _judged(Comparison(trial, cotangents, trial.rule(cotangents)))
-        if AUTODIFF not in comparison.oracles:  # a result may depend on an input too little to see
-            comparison.undecided[:] = False
-        yield comparison
-    dwarfed = trial.dwarfed_results()
-    if dwarfed is not None and trial.subject.truth.autodiff and trial.subject.widened_rule:
-        # Beside the large ones these need few digits, so only the formula is judged.
-        cotangents = trial.cotangents * dwarfed
-        formula = trial.gradients(trial.subject.widened_rule, cotangents)
-        comparison = _judged(Comparison(trial, cotangents, formula))
-        comparison.wrong &= ~comparison.imprecise
-        comparison.undecided[:] = False
-        yield comparison
+def _in_turns(trial: Trial) -> Certificate:
+    outside = _outside_the_domain(trial)
+    main = _judged(Turn(trial, trial.cotangents), bool(outside))
+    reasons = [outside, main.reason]
+    for turn, with_rounding in () if main.findings else _further_turns(trial):
+        if (result := _judged(turn, bool(outside), with_rounding, in_part=True)).findings:
+            return replace(result, oracles=main.oracles)
+        reasons.append(result.reason)
+    return replace(main, reason=next(filter(None, reasons), ""))
 
 
-def _judged(comparison: Comparison) -> Comparison:
-    by_autodiff.judge(comparison)
-    return comparison
+def _further_turns(trial: Trial) -> Iterator[tuple[Turn, bool]]:
+    """Parts of the cotangent, whose faults the rest could drown, and whether rounding counts."""
+    cotangents, outputs = trial.cotangents, trial.outputs
+    if len(list(outputs)) > 1:
+        for result in outputs:
+            yield Turn(trial, cotangents * outputs.spread(result.__eq__)), True
+    if not trial.doubles.oracle:
+        return
+    if (dwarfed := _dwarfed_results(trial)).any() and trial.doubles.formula:
+        yield Turn(trial, cotangents * dwarfed), False
+    # In half precision, a formula's slack could hide the last terms of a long sum.
+    if max(map(trial.coarsest, trial.inputs), default=0) > tol.EPS32 and trial.doubles.formula:
+        ends = np.zeros(outputs.size, bool)
+        ends[[position for y in outputs for position in (y.start, y.span.stop - 1)]] = True
+        if not ends.all():
+            yield Turn(trial, cotangents * ends), False
 
 
-def _findings(comparison: Comparison) -> tuple:
-    def opinions(row: int, position: int) -> dict[str, Any]:
-        said: dict[str, Any] = dict.fromkeys([AUTODIFF, DIFFERENCES], "abstains")
-        trial = comparison.trial
-        if oracle := trial.subject.truth.autodiff:
-            said[AUTODIFF] = trial.gradients(oracle, comparison.cotangents[row, None])[
-                0, position
-            ].item()
-        slope = slope_at(comparison, position)
-        if slope.error[row] < max(
-            abs(slope.value[row]), abs(comparison.got[row, position]), slope.gap[row]
-        ):
-            said[DIFFERENCES] = f"{slope.value[row]:.8g} ± {slope.bound[row]:.1g}"
-        return said if trial.inputs.leaf_at(position).width == 1 else {}
+def _dwarfed_results(trial: Trial) -> Vector:
+    """The elements far below their array's largest, in arrays that have many of them."""
+    values = trial.true_values()
 
-    return tuple(
-        witness.findings(
-            "gradient",
-            comparison.trial.inputs,
-            comparison.wrong,
-            comparison.got,
-            comparison.expected,
-            partial(diagnosis.cause, comparison),
-            opinions,
-        )
+    def limit(result: Leaf) -> float:
+        small = tol.DWARFED * largest(values[result.span])
+        return small if quantile(values[result.span], 1 - tol.TYPICAL) < small else 0.0
+
+    return np.abs(values) < trial.outputs.spread(limit)
+
+
+def _judged(
+    turn: Turn, outside: bool, with_rounding: bool = True, in_part: bool = False
+) -> Certificate:
+    """A cotangent that is given only `in_part` may leave an argument with too little gradient to resolve."""
+    truth = autodiff.consult(turn)
+    findings, reasons, resolution = [], [], 0.0
+    for leaf in turn.trial.inputs:
+        for ruling in judging.rulings(turn, truth, leaf, with_rounding):
+            if outside:  # a result that is NaN spoils gradients even with no cotangent
+                defined = np.isfinite(turn.got[:, leaf.span]).all(0)
+                ruling = replace(ruling, wrong=ruling.wrong & defined)
+            if ruling.wrong.any():
+                findings.append(_finding(turn, truth, ruling))
+                break
+            resolution = max(resolution, ruling.resolution)
+            if not in_part or (
+                with_rounding and not truth.blind.all() and not turn.doubles.formula
+            ):
+                reasons.append(_undecided(ruling) or ("" if in_part else _unresolved(ruling)))
+    oracles = {
+        AUTODIFF: not truth.blind.all() or not truth.blind.size,
+        DIFFERENCES: truth.vouched or truth.blind.any(),
+    }
+    return Certificate(
+        tuple(findings),
+        reason=next(filter(None, reasons), ""),
+        oracles=tuple(name for name, spoke in oracles.items() if spoke),
+        resolution=None
+        if findings or np.isinf(resolution)
+        else resolution or tol.array_ulps(tol.EPS32),
     )
 
 
-def _undecided(comparison: Comparison) -> str:
-    if not comparison.undecided.any():
+def _finding(turn: Turn, truth: Truth, ruling: Ruling) -> Finding:
+    leaf = ruling.leaf
+    return witness.finding(
+        "gradient",
+        leaf,
+        ruling.wrong,
+        turn.got[:, leaf.span],
+        ruling.expected,
+        diagnosis.cause(turn, truth, ruling),
+        partial(opinions, turn, truth, ruling),
+        worst_of=turn.claim[:, leaf.span] if ruling.question == "formula" else None,
+    )
+
+
+def _undecided(ruling: Ruling) -> str:
+    if ruling.undecided is None or not ruling.undecided.any():
         return ""
-    position = int(comparison.undecided.argmax())
-    leaf = comparison.trial.inputs.leaf_at(position)
-    where = f"{leaf.name}{leaf.path} at {list(leaf.index(position))}"
-    more = int(comparison.undecided.sum()) - 1
-    return f"for {where}{f' and {more:,} more' * bool(more)}, {comparison.reason}."
+    where = f"{ruling.leaf} at {list(ruling.leaf.index(int(ruling.undecided.argmax())))}"
+    more = int(ruling.leaf.mask(ruling.undecided).sum()) - 1
+    return f"for {where}{f' and {more:,} more' * bool(more)}, {ruling.reason}."
+
+
+def _unresolved(ruling: Ruling) -> str:
+    if ruling.resolution <= tol.COARSEST_RESOLUTION:
+        return ""
+    return (
+        f"in the gradient of {ruling.leaf}, rounding could hide an error of "
+        f"{tol.COARSEST_RESOLUTION / 2:.0%}. Try a wider dtype, or pass a plain JAX version as "
+        "reference=."
+    )
 
 
 def _outside_the_domain(trial: Trial) -> str:
     """Results that are not finite get no cotangent. That must not leave a gradient untested."""
-    values = trial.true_values
+    values = trial.true_values()
+    values[trial.actual_nans] = np.nan
     missing = np.isnan(values)
     untested = values.size and not np.isfinite(values).any() and np.isfinite(trial.x).any()
     if not (missing.any() or untested):
         return ""
     missing |= bool(untested)
-    cotangent = missing[None] * 1.0
-    oracle = trial.subject.truth.autodiff
-    if not (trial.rule(cotangent).any() or (oracle and trial.gradients(oracle, cotangent).any())):
+    cotangent, oracle = missing[None] * 1.0, trial.doubles.oracle
+    if not (trial.rule(cotangent).any() or (oracle and trial.pull(oracle, cotangent).any())):
         return ""
     position = int(missing.argmax())
     leaf = trial.outputs.leaf_at(position)
     return (
-        f"result{leaf.path} is {values[position]} at {list(leaf.index(position))}. "
+        f"{leaf} is {values[position]} at {list(leaf.index(position - leaf.start))}. "
         "Choose arguments inside the function's domain."
     )
-
-
-def _too_coarse(trial: Trial) -> str:
-    if ULPS * np.max(trial.subject.eps, initial=0) < 1 / 2:
-        return ""
-    return "rounding this coarse could hide a gradient that is half wrong. Try a wider dtype."
-
-
-def _resolution(comparison: Comparison) -> float | None:
-    """The smallest factor off 1 that would have shown, in the argument where that is largest."""
-    trial, scale, tolerance = comparison.trial, scale_of(comparison.got), comparison.tolerance
-    if AUTODIFF in comparison.oracles:  # a wrong rule would also be allowed these
-        tolerance = np.maximum(
-            tolerance + by_autodiff.sensitivity(comparison), negligible(trial, scale)
-        )
-    relative = np.where((scale > 0) & ~comparison.kinked, tolerance / scale, np.inf)
-    finest = (float(relative[leaf.span].min()) for leaf in comparison.trial.inputs)
-    return max((share for share in finest if share < 1), default=None)

@@ -2,7 +2,8 @@
 
 import jax
 
-from refgrad.certifier.certificate import Certificate, Finding
+from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.tracing.failures import Raised, users_code
 from refgrad.certifier.trial import Trial
 
 PLATFORMS = ("cuda", "rocm", "tpu")
@@ -10,12 +11,13 @@ PLATFORMS = ("cuda", "rocm", "tpu")
 
 def check(trial: Trial) -> Certificate:
     subject = trial.subject
-    pullback = jax.jit(subject.rule.function)
+    with users_code():
+        traced = jax.jit(subject.rule.function).trace(*subject.pullback_example)
     findings = []
     for platform in PLATFORMS:
         try:
-            export = jax.export.export(pullback, platforms=[platform])
-            export(*subject.example, subject.example_cotangents)
-        except Exception as error:
+            with users_code():
+                traced.lower(lowering_platforms=(platform,))
+        except Raised as error:
             findings.append(Finding("lowering", f"it does not lower for {platform}: {error}"))
     return Certificate(tuple(findings))

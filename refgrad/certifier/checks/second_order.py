@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from refgrad.certifier.arguments import Flat
-from refgrad.certifier.certificate import Certificate, Finding
 from refgrad.certifier.checks import gradient, types
-from refgrad.certifier.subject import Subject, with_pullback
+from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.tracing.doubles import Doubles
+from refgrad.certifier.tracing.program import Flat, with_pullback
+from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
 
 
@@ -26,15 +27,15 @@ def check(trial: Trial) -> Certificate:
         return replace(finding, argnum=leaf.argnum, name=leaf.name, path=leaf.path)
 
     args = trial.variables, trial.cotangent_arrays(trial.cotangents[0]), trial.constants
-    plain = subject.truth.stripped
+    plain = trial.doubles.oracle and trial.doubles.plain(subject.truth)
     outer = Subject(
         pullback_of(subject.function.function),
         args,
-        surrogate=plain and pullback_of(plain),
+        surrogate=pullback_of(plain) if plain else None,
         argnums=(0, 1),
         backend=subject.device.platform,
     )
-    second = Trial(outer, args, trial.seed)
+    second = Trial(Doubles(outer), args, trial.seed)
     result = types.check(second)
     result = result if result.findings else gradient.check(second)
     reason = result.reason and f"at second order, {result.reason}"

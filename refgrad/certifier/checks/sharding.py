@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from refgrad.certifier.agreement import agreement
-from refgrad.certifier.batches import check_batch
-from refgrad.certifier.certificate import Certificate
-from refgrad.certifier.subject import with_pullback
+from refgrad.certifier.checks.agreement import agreement
+from refgrad.certifier.checks.batches import check_batch
+from refgrad.certifier.findings.certificate import Certificate
+from refgrad.certifier.tracing.failures import Raised, users_code
+from refgrad.certifier.tracing.program import with_pullback
 from refgrad.certifier.trial import Trial
 
 AXIS = "devices"
@@ -74,9 +75,13 @@ def _under_jit(trial: Trial, devices: np.ndarray, kind: AxisType) -> Certificate
 
     with jax.set_mesh(mesh):
         try:
-            jax.eval_shape(function, *args)
-        except Exception:  # the function itself refuses this sharding, so it needs no gradient
+            with users_code():
+                jax.eval_shape(function, *args)
+        except Raised:  # the function itself refuses this sharding, so it needs no gradient
             return Certificate()
-        got = jax.jit(pull)(*args, trial.cotangent_arrays(trial.cotangents[0]))
+        cotangents = trial.cotangent_arrays(trial.cotangents[0])
+        with users_code():
+            got = jax.jit(pull)(*args, cotangents)
+    (expected,) = trial.rule(trial.cotangents[:1])
     cause = f"the gradient differs when axis {axis} is sharded ({kind.name.lower()} mesh)"
-    return agreement("sharding", trial, trial.inputs.pack(got, dual=True), trial.got[0], cause)
+    return agreement("sharding", trial, trial.inputs.pack(got, dual=True), expected, cause)

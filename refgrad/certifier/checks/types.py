@@ -2,7 +2,11 @@
 
 import re
 
-from refgrad.certifier.certificate import Certificate, Finding
+import jax
+
+from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.tracing.devices import describe
+from refgrad.certifier.tracing.failures import Raised
 from refgrad.certifier.trial import Trial
 
 
@@ -10,11 +14,13 @@ def check(trial: Trial) -> Certificate:
     subject = trial.subject
     try:
         subject.rule  # noqa: B018 (starts the compiler, which then works beside the oracle's)
-        subject.truth.autodiff  # noqa: B018
-        _, cotangents, _ = trial.at_zero_cotangent
-    except Exception as error:
-        trial.evaluate(subject.function, trial.x)
+        trial.doubles.oracle  # noqa: B018
+        _, cotangents, _ = trial.run_rule()
+    except Raised as error:
+        with subject.function.must_run():
+            subject.function.forward(trial.variables, trial.constants)
         return Certificate((_raised(trial, error),))
+    placed = [min(x.devices(), key=lambda d: d.id) for x in cotangents if isinstance(x, jax.Array)]
     return Certificate(
         tuple(
             Finding(
@@ -29,13 +35,13 @@ def check(trial: Trial) -> Certificate:
             for leaf, cotangent in zip(trial.inputs.leaves, cotangents)
             for what in ("shape", "dtype")
             if getattr(cotangent, what) != getattr(leaf, what)
-        )
+        ),
+        device=describe(placed[0] if placed else subject.device),  # where it really ran
     )
 
 
-def _raised(trial: Trial, error: Exception) -> Finding:
-    message = " ".join(str(error).split("\n-----")[0].split())
-    cause = f"differentiating raised {type(error).__name__}: {message[:500]}"
+def _raised(trial: Trial, error: Raised) -> Finding:
+    message, cause = " ".join(str(error.__cause__).split()), f"differentiating raised {error}"
     # JAX rejects a cotangent of the wrong shape itself, and gives the two types last.
     types = re.findall(
         r"\w+\[([\d,]*)\]",

@@ -2,8 +2,8 @@
 
 import jax
 
-from refgrad.certifier.batches import check_batch
-from refgrad.certifier.certificate import Certificate
+from refgrad.certifier.checks.batches import check_batch
+from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.trial import Trial
 
 

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from refgrad.certifier import jaxprs, witness
-from refgrad.certifier.agreement import agreement
-from refgrad.certifier.certificate import Certificate, Finding
-from refgrad.certifier.layout import Leaf
-from refgrad.certifier.program import Program
-from refgrad.certifier.subject import with_pullback
+from refgrad.certifier.checks.agreement import agreement
+from refgrad.certifier.findings import witness
+from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.oracles import tolerances as tol
+from refgrad.certifier.tracing import jaxprs
+from refgrad.certifier.tracing.failures import Raised, users_code
+from refgrad.certifier.tracing.layout import Leaf
+from refgrad.certifier.tracing.program import Program, with_pullback
 from refgrad.certifier.trial import Trial
-
-ALONE = 8  # arguments that are differentiated without the others, each by a program of its own
 
 
 def check(trial: Trial) -> Certificate:
-    got = trial.inputs.pack(trial.at_zero_cotangent[1], dual=True)[None]
-    wrong = (got[0] != 0) & np.isfinite(trial.got).all(0)  # 0 times an infinite slope may be NaN
+    got, usual = trial.rule(trial.cotangents[[0, 0]] * np.float32([[0], [1]]))
+    wrong = (got != 0) & np.isfinite(usual)  # 0 times an infinite slope may be NaN
     cause = (
         "a zero cotangent must give zero: look for an added term, or a division by the cotangent"
     )
@@ -32,11 +32,10 @@ def _symbolic(trial: Trial) -> Iterator[tuple[Finding, ...]]:
     jaxpr, inputs, outputs = trial.subject.function.jaxpr, list(trial.inputs), list(trial.outputs)
     if jaxpr is None or not jaxprs.sees_symbolic_zeros(jaxpr):
         return
-    for group in trial.output_groups():
-        names = ", ".join(y.name + y.path for y in group)
-        yield _in_part(trial, inputs, group, f"when only {names} is used")
-    for x in inputs[:ALONE] if len(inputs) > 1 else ():
-        yield _in_part(trial, [x], outputs, f"when only {x.name}{x.path} is differentiated")
+    for y in outputs[: tol.ALONE] if len(outputs) > 1 else ():
+        yield _in_part(trial, inputs, [y], f"when only {y} is used")
+    for x in inputs[: tol.ALONE] if len(inputs) > 1 else ():
+        yield _in_part(trial, [x], outputs, f"when only {x} is differentiated")
 
 
 def _in_part(
@@ -54,10 +53,10 @@ def _in_part(
     given = [g for y, g in zip(outputs.leaves, trial.cotangent_arrays(cotangent)) if y in used]
     args = trial.variables, [trial.variables, trial.constants], given
     try:
-        _, got = Program(with_pullback(part), args, subject.on_device)(*args)
-    except Exception as error:
-        message = " ".join(str(error).split())[:500]
-        return (Finding("zero", f"{when}, it raised {type(error).__name__}: {message}"),)
+        with users_code():
+            _, got = Program(with_pullback(part), args, subject.on_device)(*args)
+    except Raised as error:
+        return (Finding("zero", f"{when}, it raised {error}"),)
     expected = np.where(inputs.spread(moving.__contains__), trial.rule(cotangent[None])[0], 0)
     cause = f"the gradient changes {when}: look at the path for symbolic zeros"
     return agreement("zero", trial, inputs.pack(got, dual=True), expected, cause).findings

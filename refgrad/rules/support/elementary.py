@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from refgrad.core.dtypes import is_complex, needs_x64
+from refgrad.core.dtypes import is_complex
 from refgrad.ops.support.half_turns import central_sinc_slope, cos_pi
 from refgrad.ops.support.polynomials import horner
 
@@ -17,14 +17,6 @@ def sech_squared(x: Array) -> Array:
     doubled = decay + decay
     sech = doubled / (1 + 0.5 * doubled * decay)
     return sech * sech
-
-
-def accurate_sinh(x: Array) -> Array:
-    """By its series below 1, where `jnp.sinh` is off by several ulps."""
-    small = jnp.abs(x) < 1
-    inner = jnp.where(small, x, 0)
-    series = [1 / math.factorial(n) for n in range(1, 20 if needs_x64(x.dtype) else 12, 2)]
-    return jnp.where(small, inner * horner(series, inner * inner), jnp.sinh(x))
 
 
 def sqrt_one_minus_square(x: Array) -> Array:

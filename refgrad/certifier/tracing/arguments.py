@@ -1,17 +1,18 @@
 """Sorts a user's arguments into what is differentiated, what is only traced, and the rest."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from refgrad.certifier.layout import Layout
+from refgrad.certifier.tracing.devices import to_host
+from refgrad.certifier.tracing.layout import Layout
+from refgrad.certifier.tracing.program import Flat
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import is_array
-
-Flat = Callable[[list[Any], list[Any]], list[Any]]  # from variables and constants to results
 
 
 class Arguments:
@@ -53,17 +54,17 @@ class Arguments:
             raise ValueError(f"argnums names argument {min(idle)}, which holds no float")
         self.layout = Layout(labels, [jax.typeof(self.leaves[slot]) for slot in self.variables])
 
-    def split(self, args: tuple) -> tuple[np.ndarray, list[Any]]:
-        """The vector of the variables in `args`, and the constants."""
+    def split(self, args: tuple) -> tuple[list[Any], list[Any]]:
+        """The variables in `args` and the constants, on the host."""
         leaves = self._alike(args)
-        x = self.layout.rounded(self.layout.pack([leaves[slot] for slot in self.variables]))
-        if np.isnan(x).any():
-            position = int(np.isnan(x).argmax())
-            leaf = self.layout.leaf_at(position)
-            raise ValueError(
-                f"{leaf.name}{leaf.path} is NaN at {leaf.index(position)}, where it has no gradient"
-            )
-        return x, [_on_host(leaves[slot]) for slot in self.constants]
+        variables = [
+            leaf.given(_on_host(leaves[i])) for leaf, i in zip(self.layout.leaves, self.variables)
+        ]
+        for leaf, x in zip(self.layout.leaves, variables):
+            if (missing := np.isnan(x)).any():
+                index = tuple(np.argwhere(missing)[0].tolist())
+                raise ValueError(f"{leaf} is NaN at {index}, where it has no gradient")
+        return variables, [_on_host(leaves[slot]) for slot in self.constants]
 
     def _alike(self, args: tuple) -> list[Any]:
         """The leaves of `args`, which must fit what was traced: another call is not checked."""
@@ -105,9 +106,9 @@ def _type(x: Any) -> str:
 
 
 def _on_host(x: Any) -> Any:
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
-        return x
-    return np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype))
+    """`x` as JAX would take it under the user's x64 setting."""
+    x = to_host(x) if is_array(x) else np.asarray(x)
+    return np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)) if isinstance(x, np.ndarray) else x
 
 
 def _positions(argnums: int | Sequence[int] | None, count: int) -> Sequence[int]:
@@ -121,7 +122,9 @@ def _positions(argnums: int | Sequence[int] | None, count: int) -> Sequence[int]
 
 def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
     try:
-        parameters = list(inspect.signature(fn).parameters.values())
+        parameters = list(
+            inspect.signature(fn, annotation_format=Format.STRING).parameters.values()
+        )
     except ValueError:  # some built-in callables have no signature
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

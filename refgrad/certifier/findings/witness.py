@@ -1,57 +1,66 @@
 """Turns a mask of wrong elements into findings: the worst element, how many, and where."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from refgrad.certifier.certificate import Finding
-from refgrad.certifier.layout import Layout, Leaf, Vector, Vectors
+from refgrad.certifier.findings.certificate import Finding
+from refgrad.certifier.tracing.layout import Layout, Leaf, Vector, Vectors
+from refgrad.certifier.tracing.measures import distance
 
 PICTURE = 32  # blocks a side
+NEARLY_ALL = 0.9
 
 
 def findings(
-    check: str,
-    layout: Layout,
-    wrong: Vector,
-    got: Vectors,
-    expected: Vectors,
-    cause: str | Callable[[Leaf], str],
-    oracles: Callable[[int, int], dict] = lambda row, position: {},
+    check: str, layout: Layout, wrong: Vector, got: Vector, expected: Vector, cause: str
 ) -> Iterator[Finding]:
     """One finding for each array that has a wrong element."""
     for leaf in layout:
-        mask = leaf.mask(wrong)
-        if not mask.any():
-            continue
-        error: Vectors = got[:, leaf.span] - expected[:, leaf.span]
-        row, offset = _worst(error, wrong[leaf.span])
-        index, is_cotangent = leaf.index(leaf.start + offset), leaf.argnum is not None
-        tested: Vector = wrong | ~np.isnan(expected[0])
-        sampled = int(leaf.mask(tested).sum())
-        partly = is_cotangent and sampled < mask.size
-        yield Finding(
-            check,
-            cause if isinstance(cause, str) else cause(leaf),
-            leaf.argnum,
-            leaf.name,
-            leaf.path,
-            index,
-            got=leaf.array(got[row], is_cotangent)[index].item(),
-            expected=leaf.array(expected[row], is_cotangent)[index].item(),
-            wrong=int(mask.sum()),
-            size=mask.size,
-            where=f"of {sampled} that were sampled" if partly else location(mask),
-            oracles=oracles(row, leaf.start + offset),
-            picture=picture(mask),
-        )
+        if wrong[leaf.span].any():
+            rows = got[None, leaf.span], expected[None, leaf.span]
+            yield finding(check, leaf, wrong[leaf.span], *rows, cause)
 
 
-def _worst(error: Vectors, among: Vector) -> tuple[int, int]:
-    size = np.abs(error)
-    size[np.isnan(size)] = np.inf
-    size[:, ~among] = -1
-    return divmod(int(size.argmax()), among.size)
+def finding(
+    check: str,
+    leaf: Leaf,
+    wrong: Vector,
+    got: Vectors,
+    expected: Vectors,
+    cause: str,
+    opinions: Callable[[int, int], dict[str, Any]] = lambda row, offset: {},
+    worst_of: Vectors | None = None,
+) -> Finding:
+    """The vectors span the leaf alone. The witness is where `worst_of`, or `got`, is furthest off."""
+    mask, is_cotangent = leaf.mask(wrong), leaf.argnum is not None
+    row, offset = _worst(got if worst_of is None else worst_of, expected, wrong)
+    index = leaf.index(offset)
+    sampled = int(leaf.mask(wrong | ~np.isnan(expected[0])).sum())
+    partly = is_cotangent and sampled < mask.size
+    return Finding(
+        check,
+        cause,
+        leaf.argnum,
+        leaf.name,
+        leaf.path,
+        index,
+        got=leaf.array(got[row], is_cotangent)[index].item(),
+        expected=leaf.array(expected[row], is_cotangent)[index].item(),
+        wrong=int(mask.sum()),
+        size=mask.size,
+        where=f"of {sampled} that were sampled" if partly else location(mask),
+        oracles=opinions(row, offset),
+        picture=picture(mask),
+    )
+
+
+def _worst(got: Vectors, expected: Vectors, among: Vector) -> tuple[int, int]:
+    error = distance(got, expected)
+    error[~among] = -1
+    offset = int(error.argmax())
+    return int(distance(got[None, :, offset], expected[None, :, offset]).argmax()), offset
 
 
 def location(mask: np.ndarray) -> str:
@@ -65,10 +74,10 @@ def location(mask: np.ndarray) -> str:
     if mask.sum() == 1:
         return "only " + str([int(extent[0]) for extent in extents])
     partial = [axis for axis, extent in enumerate(extents) if extent.size < mask.shape[axis]]
-    dense = mask.sum() >= 0.9 * np.prod([extent.size for extent in extents])
+    dense = mask.sum() >= NEARLY_ALL * np.prod([extent.size for extent in extents])
     parts = [_extent(extent, n) for extent, n in zip(extents, mask.shape)]
     if not partial or None in parts:
-        return "nearly all" if mask.mean() >= 0.9 else "scattered"
+        return "nearly all" if mask.mean() >= NEARLY_ALL else "scattered"
     block = f"[{', '.join(map(str, parts))}]"
     axis = partial[0]
     if len(partial) == 1 and extents[axis][0] + extents[axis].size == mask.shape[axis]:

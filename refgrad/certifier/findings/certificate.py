@@ -70,6 +70,7 @@ class Certificate:
     subject: str = ""
     device: str = ""
     reproduce: str = ""
+    hidden: tuple[str, ...] = ()  # what the oracles could not see, and why
 
     @property
     def verdict(self) -> Verdict:
@@ -100,8 +101,10 @@ class Certificate:
             yield _row("checked", ", ".join(self.checks), "  ")
             yield _row("against", " and ".join(self.oracles), "  ")
             if self.resolution is not None:
-                seen = f"a relative error of {self.resolution:.1g} in any argument's gradient"
+                seen = f"a relative error of {_rounded_up(self.resolution):.1g} in any argument's gradient"
                 yield _row("would see", seen, "  ")
+        for text in self.hidden:
+            yield _row("hidden", text, "  ")
         for name, cost in self.costs.items():
             figures = f"{cost.flops:,.0f} FLOPs, {cost.bytes:,.0f} bytes moved"
             yield _row(name, f"{figures}, {cost.residual_bytes:,} bytes saved", "  ")
@@ -118,6 +121,12 @@ def _row(label: str, text: str, indent: str = "  ") -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def _rounded_up(x: float) -> float:
+    """To one digit, so that the report claims no more than was seen."""
+    unit = 10.0 ** math.floor(math.log10(x))
+    return math.ceil(x / unit) * unit
 
 
 def _number(value: Any) -> str:

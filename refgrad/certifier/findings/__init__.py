@@ -1,0 +1,1 @@
+"""Where a rule is wrong, why, and how that reads."""

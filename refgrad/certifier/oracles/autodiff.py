@@ -1,0 +1,124 @@
+"""The first oracle: autodiff in double precision, once finite differences have vouched for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from refgrad.certifier.oracles import kinks
+from refgrad.certifier.oracles import tolerances as tol
+from refgrad.certifier.oracles.differences import Differences
+from refgrad.certifier.oracles.turn import Turn, differs
+from refgrad.certifier.tracing.doubles import Double
+from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
+from refgrad.certifier.tracing.measures import blockwise, dot, scale_of, spread
+from refgrad.certifier.trial import Trial
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What autodiff knows. At a kink, it expects the valid gradient nearest to the rule's."""
+
+    expected: Vectors
+    blind: Vector  # the elements on which it cannot be trusted
+    why_blind: str = ""
+    vouched: bool = False  # whether finite differences agreed
+    hull: kinks.Hull | None = None
+
+    def kinked(self, leaf: Leaf) -> Vector:
+        return self.hull.kinked[leaf.span] if self.hull else np.zeros_like(self.blind[leaf.span])
+
+    def margin(self, leaf: Leaf) -> Vector:
+        """How well the expected values are known, where they were sampled around a kink."""
+        if not self.hull:
+            return np.broadcast_to(0.0, self.blind[leaf.span].shape)
+        return np.where(self.kinked(leaf), self.hull.margin[leaf.span], 0.0)
+
+
+def consult(turn: Turn, thorough: bool = False) -> Truth:
+    """If `thorough`, kinks are sought even where the rule agrees with autodiff."""
+    trial, oracle = turn.trial, turn.doubles.oracle
+    if not oracle:
+        return _blind(turn, oracle.reason)
+    centre = trial.pull(oracle, turn.cotangents)
+    vouched = _quickly_confirmed(turn, centre)
+    if vouched and not thorough and _is_steady(turn, oracle, centre):
+        slacks = {leaf: tol.formula_slack(leaf.eps) for leaf in trial.inputs}
+        if not any(
+            differs(leaf, turn.got[:, leaf.span], centre[:, leaf.span]).any()
+            and differs(leaf, turn.claim[:, leaf.span], centre[:, leaf.span], slack).any()
+            for leaf, slack in slacks.items()
+        ):
+            return Truth(centre, np.zeros(trial.inputs.size, bool), vouched=True)
+
+    apart, hull = kinks.survey(turn, oracle, centre, vouched)
+    kinked = hull.kinked if hull else np.zeros_like(apart)
+    blind = (np.isnan(centre).any(0) | apart) & ~kinked
+    if not vouched:
+        trusted = np.where(blind | ~np.isfinite(centre).all(0), 0, centre)
+        verdict = _confirmed(turn, trusted, moving=~blind & ~kinked)
+        if verdict is False:
+            return _blind(turn, "finite differences contradict it")
+        vouched = bool(verdict)
+    why = "it is NaN or inconsistent here"
+    return Truth(hull.expected if hull else centre, blind, why, vouched, hull)
+
+
+def _blind(turn: Turn, why: str) -> Truth:
+    size = turn.trial.inputs.size
+    return Truth(np.broadcast_to(np.nan, (len(turn.cotangents), size)), np.ones(size, bool), why)
+
+
+def _is_steady(turn: Turn, oracle: Double, centre: Vectors) -> bool:
+    """Whether a nudge leaves every element as it is. A guard such as `x == 0` misleads autodiff
+    at one point alone, perhaps in an element that is too small for finite differences to see."""
+    trial = turn.trial
+    nudged = trial.pull(oracle, turn.cotangents[:1], trial.moved(trial.direction(), tol.NUDGE))
+
+    def jumps(nudged: Vectors, centre: Vectors, top: Vector) -> Vector:
+        allowed = np.minimum(tol.array_ulps(tol.EPS32) * top, tol.GROSS * scale_of(centre))
+        return ~(np.abs(nudged[0] - centre[0]) <= allowed)
+
+    return not blockwise(jumps, nudged, centre, trial.inputs.largest(centre)).any()
+
+
+def _directions(trial: Trial, moving: Vector | bool = True) -> Iterator[Vector]:
+    """A random move of each input array, or of each run of arrays."""
+    leaves = list(trial.inputs)
+    for run in np.array_split(np.arange(len(leaves)), min(len(leaves), tol.DIRECTIONS) or 1):
+        if run.size:
+            direction = trial.direction()
+            direction *= moving
+            direction[: leaves[run[0]].start] = direction[leaves[run[-1]].span.stop :] = 0
+            yield direction
+
+
+def _quickly_confirmed(turn: Turn, gradients: Vectors) -> bool:
+    """Close agreement is no accident, so it needs no estimate of the error."""
+    differences = Differences(turn.trial, turn.cotangents)
+    return bool(np.isfinite(gradients).all()) and all(
+        np.all(
+            np.abs(differences.quotient(direction, tol.QUICK_STEP) - dot(gradients, direction))
+            <= tol.AGREEMENT * largest(spread(gradients, direction))
+        )
+        for direction in _directions(turn.trial)
+    )
+
+
+def _confirmed(turn: Turn, gradients: Vectors, moving: Vector) -> bool | None:
+    """Whether finite differences agree with `gradients`; `None` if they cannot tell."""
+    verdict: bool | None = True
+    hasty, careful = (Differences(turn.trial, turn.cotangents, careful=c) for c in (False, True))
+    natural = tol.AGREEMENT * hasty.outputs_scale
+    for direction in _directions(turn.trial, moving):
+        claim, size = dot(gradients, direction), largest(spread(gradients, direction))
+        wanted = tol.AGREEMENT * size
+        for differences in (hasty, careful):
+            slope = differences.slope(direction, claim, wanted)
+            if not slope.contradicts(claim, wanted + tol.AGREEMENT * natural).any():
+                break
+        else:
+            return False
+        if not np.all(slope.bound <= np.maximum(tol.LOOSE_AGREEMENT * size, natural)):
+            verdict = None
+    return verdict

@@ -1,0 +1,93 @@
+"""The first question: is the formula right? The rule runs in double precision, beside autodiff.
+
+Neither the rule's dtypes nor the point's conditioning excuse anything here.
+"""
+
+import numpy as np
+
+from refgrad.certifier.oracles import tolerances as tol
+from refgrad.certifier.oracles.autodiff import Truth
+from refgrad.certifier.oracles.turn import Ruling, Turn, differs
+from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
+from refgrad.certifier.tracing.measures import blockwise, distance, quantile, scale_of
+
+UNRESOLVED = (
+    "the slope is too small even for float64 autodiff to resolve. Pass a formula that does not "
+    "cancel as reference=, or try a point where the function is less flat"
+)
+
+
+def resolution(turn: Turn, leaf: Leaf) -> float:
+    """A sound formula is within the slack, so a factor of twice that shows."""
+    return 2 * tol.formula_slack(turn.trial.coarsest(leaf))
+
+
+def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
+    claim, expected = turn.claim[:, leaf.span], truth.expected[:, leaf.span]
+    slack, top = tol.formula_slack(leaf.eps), largest(expected)
+    suspects = judged & differs(leaf, claim, expected, slack)
+    if truth.hull:
+        suspects &= distance(claim, expected, leaf.limit) > truth.margin(leaf)
+    if not suspects.any():
+        return Ruling(leaf, "formula", suspects, expected, resolution=resolution(turn, leaf))
+    if (
+        truth.vouched
+        and (plainly := suspects & _beyond_rounding(turn, leaf, expected, tol.PLAINLY)).any()
+    ):
+        wrong = plainly | (suspects & _beyond_rounding(turn, leaf, expected, 1))
+        return Ruling(leaf, "formula", wrong, expected, slack * top)
+
+    error, own = distance(claim, expected, leaf.limit), scale_of(expected)
+    slack, typical = tol.formula_slack(turn.precision(leaf)), quantile(own, tol.TYPICAL)
+    allowed = np.maximum(slack * own, turn.doubt[leaf.span])
+    wrong = suspects & (error > allowed)
+    noise = blur = np.zeros_like(own)
+    if wrong.any():
+        # Where its terms cancel, an approximation keeps their error and not the result's.
+        terms = turn.formula_amplification[leaf.span]
+        noise = tol.ULPS * tol.EPS64 * terms
+        allowed = np.maximum(allowed, slack * np.minimum(terms, typical)) + noise
+        wrong &= error > allowed
+    if wrong.any():
+        blur = tol.ULPS * tol.EPS64 * turn.oracle_amplification[leaf.span]
+
+    size = scale_of(claim)
+    significant = judged & (size > noise + turn.doubt[leaf.span]) & ~truth.kinked(leaf)
+    blurred = blur > tol.COARSEST_RESOLUTION / 2 * np.maximum(size, quantile(size, tol.TYPICAL))
+    finest = np.min(allowed / size, where=significant & (size >= typical), initial=np.inf)
+    return Ruling(
+        leaf,
+        "formula",
+        wrong & (error > allowed + blur),
+        expected,
+        allowed + blur,
+        max(resolution(turn, leaf), 2 * finest if np.isfinite(finest) else 0.0),
+        undecided=wrong & significant & blurred,
+        reason=UNRESOLVED,
+    )
+
+
+def _beyond_rounding(turn: Turn, leaf: Leaf, expected: Vectors, times: float) -> Vector:
+    """Where the error is so many times all that the rule is seen to lose to rounding."""
+    eps = turn.trial.coarsest(leaf)
+    least = max(tol.AGREEMENT * largest(expected), tol.formula_floor(leaf, 0.0))
+
+    def in_block(got: Vectors, claim: Vectors, expected: Vectors) -> Vector:
+        seen = np.maximum(distance(got, claim, leaf.limit), eps * largest(expected))
+        return distance(claim, expected, leaf.limit) >= times * np.maximum(seen, least)
+
+    return blockwise(in_block, turn.got[:, leaf.span], turn.claim[:, leaf.span], expected)
+
+
+def is_faithful(turn: Turn, ruling: Ruling) -> bool:
+    """Whether the rule as it runs bears out its wrong formula. A trick that relies on rounding,
+    such as adding 2**23 to reach an integer, is another formula in double precision."""
+    leaf, wrong = ruling.leaf, ruling.wrong
+    got, claim = (x[:, leaf.span] for x in (turn.got, turn.claim))
+    actual, widened = (
+        distance(x, ruling.expected, leaf.limit).max(where=wrong, initial=0) for x in (got, claim)
+    )
+    lost = (
+        tol.ULPS * turn.trial.coarsest(leaf) * scale_of(ruling.expected).max(where=wrong, initial=0)
+    )
+    return widened <= max(tol.ULPS * actual, lost + tol.floor(leaf.dtype))

@@ -1,0 +1,88 @@
+"""The second question: is the rounding acceptable? The rule is compared with its own formula.
+
+The yardstick is what the function's own dtypes do to plain autodiff, operation by operation. So
+each result and each argument has its own precision.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from refgrad.certifier.oracles import tolerances as tol
+from refgrad.certifier.oracles.autodiff import Truth
+from refgrad.certifier.oracles.turn import Ruling, Turn
+from refgrad.certifier.tracing.layout import Leaf, Vector, largest
+from refgrad.certifier.tracing.measures import blockwise, distance, scale_of
+from refgrad.certifier.trial import Trial
+
+
+def judge(turn: Turn, truth: Truth, leaf: Leaf) -> Ruling:
+    got, exact = turn.got[:, leaf.span], turn.claim[:, leaf.span]
+    wrong = np.ones(got.shape[1], bool)
+    for allowed in _allowances(turn, truth, leaf):
+        wrong &= blockwise(
+            lambda a, b, most: distance(a, b, leaf.limit) > most, got, exact, allowed
+        )
+        if not wrong.any():
+            break
+    return Ruling(leaf, "rounding", wrong | _lost(turn, leaf), exact)
+
+
+def _allowances(turn: Turn, truth: Truth, leaf: Leaf) -> Iterator[Vector | float]:
+    """Any of these excuses an error. The cheapest to measure come first."""
+    top = largest(turn.claim[:, leaf.span])
+    basic = tol.array_ulps(leaf.eps) * top + tol.floor(leaf.dtype)
+    yield basic
+    yield (basic := basic + turn.conditioning[leaf.span])
+    if turn.doubles.run_on:
+        yield (basic := basic + _truncation(turn, leaf))
+    yield (basic := basic + tol.array_ulps(turn.precision(leaf)) * top)
+    yield (basic := basic + turn.cast_error[leaf.span])
+    # A gradient that has lost every digit is wrong even if autodiff's has too, unless it is 0.
+    simulated = turn.autodiff_error if turn.doubles.yardsticks else turn.own_error
+    yield basic + np.minimum(simulated[leaf.span], tol.GROSS * largest(turn.claim))
+    if vanishes(turn, truth, leaf):
+        yield basic + tol.SAFETY * largest(np.maximum(simulated, turn.own_error)[leaf.span])
+    if plain := turn.doubles.plain_autodiff:  # long sums and library routines round many times
+        error = scale_of((turn.trial.on_device(plain, turn.cotangents) - turn.claim)[:, leaf.span])
+        limit = tol.LONG_SUM_ULPS * min(leaf.eps, tol.EPS32) * top
+        yield basic + min(tol.ULPS * largest(error), limit)
+
+
+def vanishes(turn: Turn, truth: Truth, leaf: Leaf) -> bool:
+    """Whether the true gradient is 0, for all that double precision can tell."""
+    rows = turn.claim if truth.blind[leaf.span].all() else truth.expected
+    terms = np.maximum(turn.oracle_amplification, turn.formula_amplification)
+    noise = tol.ULPS * tol.EPS64 * terms + turn.doubt
+    return largest(rows[:, leaf.span]) <= largest(noise[leaf.span])
+
+
+def _lost(turn: Turn, leaf: Leaf) -> Vector:
+    """Zeros that no rounding explains, however small beside the rest: something overflowed or
+    underflowed on the way, though the function's own dtypes had room for the result."""
+    exact, function = turn.claim[:, leaf.span], turn.trial.subject.function
+    floor = max(map(tol.floor, function.dtypes)) * max(1, largest(exact))
+    lost = blockwise(
+        lambda got, exact: ~got.any(0) & (scale_of(exact) > tol.UNDERFLOW_GAIN * floor),
+        turn.got[:, leaf.span],
+        exact,
+    )
+    for simulated in ("conditioning", "own_error"):
+        if lost.any():
+            lost &= scale_of(exact) > tol.SAFETY * getattr(turn, simulated)[leaf.span]
+    return lost
+
+
+def _truncation(turn: Turn, leaf: Leaf) -> float:
+    """How far short of their limit the rule's solvers stop, up to what is reasonable."""
+    trial = turn.trial
+    as_run = Trial(trial.doubles.as_run, trial.args, trial.seed)
+    short = (Turn(as_run, turn.cotangents).claim - turn.claim)[:, leaf.span]
+    reasonable = max(tol.SOLVER_ERROR, tol.SOLVER_GAIN * shortfall(as_run, trial))
+    return min(tol.SAFETY * largest(short), reasonable * largest(turn.claim[:, leaf.span]))
+
+
+def shortfall(as_run: Trial, converged: Trial) -> float:
+    """How much the function's results change, relative to their size, when its solvers run on."""
+    before, after = as_run.true_values(), converged.true_values()
+    return largest(after - before) / (largest(before) or 1)

@@ -1,0 +1,99 @@
+"""Questions about a jaxpr."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from refgrad.core.dtypes import is_inexact
+from refgrad.core.walker import CALLS, equations, live, value_of
+
+EXACT = {
+    "abs", "broadcast_in_dim", "ceil", "clamp", "concatenate", "cond", "conj", "copy", "cummax",
+    "cummin", "dynamic_slice", "dynamic_update_slice", "floor", "gather", "imag", "max", "min",
+    "neg", "pad", "real", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min",
+    "reshape", "rev", "round", "scan", "scatter", "scatter-max", "scatter-min", "select_n", "sign",
+    "slice", "sort", "split", "squeeze", "stack", "stop_gradient", "tile", "top_k", "transpose",
+    "unstack", "while", *CALLS,
+}  # fmt: skip
+CASTS = {"convert_element_type", "reduce_precision"}
+
+
+def spacing(dtype: Any) -> float:
+    """The relative distance between neighbours in a float format."""
+    return float(jnp.finfo(dtype).eps)
+
+
+def rounding(eqn: JaxprEqn, result: Any) -> float:
+    """The spacing to which an equation rounds one of its results; 0 if it is exact."""
+    name = eqn.primitive.name
+    if name in EXACT or not is_inexact(result):
+        return 0.0
+    if name == "reduce_precision":
+        return 2.0 ** -eqn.params["mantissa_bits"]
+    source: Any = eqn.invars[0].aval if name in CASTS else None
+    if source is not None and is_inexact(source) and spacing(source.dtype) >= spacing(result.dtype):
+        return 0.0
+    return 0.0 if source is not None and source.dtype == bool else spacing(result.dtype)
+
+
+def produced_dtypes(jaxpr: Jaxpr) -> set[np.dtype]:
+    avals: Iterator[Any] = (var.aval for eqn in equations(jaxpr) for var in eqn.outvars)
+    return {aval.dtype for aval in avals if is_inexact(aval) and not aval.weak_type}
+
+
+def uses(jaxpr: Jaxpr, primitive: str) -> bool:
+    return any(eqn.primitive.name == primitive for eqn in equations(jaxpr))
+
+
+def literals(jaxpr: Jaxpr) -> Iterator[np.ndarray]:
+    """The floats that are written into the program."""
+    atoms = (var for eqn in equations(jaxpr) for var in eqn.invars)
+    return (value_of(var) for var in atoms if isinstance(var, Literal) and is_inexact(var.aval))
+
+
+def is_solver(eqn: JaxprEqn) -> bool:
+    """Whether this is a loop that ends by a test on floats, and not by counting."""
+    if eqn.primitive.name != "while":
+        return False
+    test = eqn.params["cond_jaxpr"]
+    read = set(map(id, [*test.outvars, *(var for part in live(test) for var in part.invars)]))
+    tested: list[Any] = [var.aval for var in test.invars if id(var) in read]
+    return not all(jnp.issubdtype(x.dtype, jnp.integer) for x in tested)
+
+
+def has_solver(jaxpr: Jaxpr) -> bool:
+    return any(map(is_solver, equations(jaxpr)))
+
+
+def reads_bits(jaxpr: Jaxpr) -> bool:
+    """Whether a float is read as bits, which keep their own precision when it is widened."""
+    casts = (eqn for eqn in equations(jaxpr) if eqn.primitive.name == "bitcast_convert_type")
+    return any(is_inexact(eqn.invars[0].aval) for eqn in casts)
+
+
+def sees_symbolic_zeros(jaxpr: Jaxpr) -> bool:
+    return any(eqn.params.get("symbolic_zeros") for eqn in equations(jaxpr))
+
+
+def draws(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations that shape random bits into a sample, with no float argument involved."""
+    bound = {id(var) for var in jaxpr.invars if is_inexact(var.aval)}
+    random: set[int] = set()
+    for eqn in live(jaxpr):
+        given, made = set(map(id, eqn.invars)), map(id, eqn.outvars)
+        bodies = [x for x in eqn.params.values() if isinstance(x, Jaxpr)]
+        bodies += eqn.params.get("branches", ())
+        if given & bound:
+            bound.update(made)
+            for body in bodies:
+                yield from draws(body)
+        elif (
+            given & random
+            or eqn.primitive.name.startswith("random_")
+            or any(uses(body, "random_bits") for body in bodies)
+        ):
+            random.update(made)
+            yield eqn
