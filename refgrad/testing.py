@@ -26,7 +26,7 @@ from refgrad.reports.text import visible
 from refgrad.sweeps.config import Sweep, read_config
 from refgrad.sweeps.expansion import expand
 from refgrad.sweeps.fingerprints import digest
-from refgrad.sweeps.jobs import Job
+from refgrad.sweeps.jobs import Job, Task
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.pools import LocalPool, Pool
 from refgrad.sweeps.records import Outcome, Verdict
@@ -60,7 +60,7 @@ class SweepCase:
 
     def _outcome(self) -> Outcome:
         if self.pool:
-            (record,) = self.pool.run([(self.job, self.job.code())])
+            (record,) = self.pool.run([Task(self.job, self.job.code())])
             return record
         if next(_checks_run) % MOST_JOBS == 0:
             jax.clear_caches()  # or memory grows with every program compiled

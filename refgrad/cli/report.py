@@ -7,11 +7,13 @@ examples:
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
-from refgrad.reports import write_reports
+from refgrad.reports import WRITERS, write_reports
 from refgrad.reports.summary import Summary
 from refgrad.reports.terminal import print_summary, say
+from refgrad.sweeps.earlier import set_aside
 from refgrad.sweeps.merging import merge
 from refgrad.sweeps.store import locked
 
@@ -23,11 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    with locked(options.out, lambda text: say(text, stderr=True)) as store:
+    note = partial(say, stderr=True)
+    with locked(options.out, note) as store:
         store.read()  # refuses to overwrite another program's file
         summary = Summary(*merge(options.folders))
-        store.replace(summary.records)
-        write_reports(summary, options.out)
+        with set_aside(options.out, WRITERS, note):
+            store.replace(summary.records)
+            write_reports(summary, options.out)
     print_summary(summary)
     say(f"Report: {options.out / 'report.html'}")
     return summary.status

@@ -10,16 +10,17 @@ from pathlib import Path
 
 import jax
 
-from refgrad.reports import remove_reports, write_reports
+from refgrad.reports import WRITERS, write_reports
 from refgrad.reports.summary import Summary
 from refgrad.reports.terminal import TerminalProgress, print_summary, say
 from refgrad.reports.text import counted
 from refgrad.sweeps.cache import cache_folder
+from refgrad.sweeps.earlier import set_aside
 from refgrad.sweeps.fingerprints import digest
 from refgrad.sweeps.jobs import Job
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.pools import LocalPool, Pool
-from refgrad.sweeps.runner import WHOLE, Progress, Shard, run_sweep
+from refgrad.sweeps.runner import WHOLE, Progress, Shard, check_start, run_sweep
 from refgrad.sweeps.store import locked
 
 TARGET_HELP = "an op, a family, a glob, file.py:name or package.module:name (default: every op)"
@@ -53,13 +54,17 @@ def run_jobs(jobs: Sequence[Job], options: argparse.Namespace) -> int:
     _check_cache()
     selection = digest([(job.id, job.files) for job in jobs], options.shard)
     folder = options.out or cache_folder() / "verdicts" / selection
-    with contextlib.closing(TerminalProgress()) as progress, locked(folder, progress.note) as store:
-        store.read()  # a folder of something else is refused before anything in it is removed
-        remove_reports(folder)
-        with contextlib.closing(_pool(options, progress)) as pool:
-            run = run_sweep(
-                jobs, store, pool, shard=options.shard, rerun=options.rerun, progress=progress
-            )
+    with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(contextlib.closing(TerminalProgress()))
+        store = stack.enter_context(locked(folder, progress.note))
+        store.read()  # refuses another program's file
+        pool = stack.enter_context(contextlib.closing(_pool(options, progress)))
+        check_start(jobs, pool, options.shard)
+        if options.out:
+            stack.enter_context(set_aside(folder, WRITERS, progress.note))
+        run = run_sweep(
+            jobs, store, pool, shard=options.shard, rerun=options.rerun, progress=progress
+        )
         if options.out:
             write_reports(Summary(run.stored), folder)
     summary = Summary(run.records)

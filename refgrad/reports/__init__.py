@@ -13,9 +13,3 @@ WRITERS = {"junit.xml": junit_xml, "report.html": html_page}
 def write_reports(summary: Summary, folder: Path) -> None:
     for name, writer in WRITERS.items():
         write_atomically(folder / name, [writer(summary)])
-
-
-def remove_reports(folder: Path) -> None:
-    """So that a run which does not finish leaves no report of an earlier one."""
-    for name in WRITERS:
-        (folder / name).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """The job of certifying a gradient rule on one case."""
 
+import inspect
 import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,15 +12,29 @@ from typing import Any
 import jax
 
 from refgrad import certifier
-from refgrad.core import Case
+from refgrad.core import Case, Rule
 from refgrad.core.cases import Input, Size
-from refgrad.core.dtypes import is_inexact
+from refgrad.core.dtypes import is_inexact, needs_x64
+from refgrad.core.op import Role
 from refgrad.core.partition import partition
 from refgrad.sweeps.arguments import described, with_options
+from refgrad.sweeps.fingerprints import digest
 from refgrad.sweeps.jobs import Job
+from refgrad.sweeps.programs import Program, traced
 from refgrad.sweeps.records import Outcome, Verdict
 from refgrad.sweeps.settings import Argument
 from refgrad.sweeps.targets import Target
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A case as the certifier sees it."""
+
+    function: Callable[..., Any]
+    args: tuple
+    argnums: Sequence[int]
+    x64: bool
+    aids: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,36 +92,65 @@ class Certification(Job):
         return prefix + " ".join(map(_quoted, [*words, "--rerun"]))
 
     def run(self) -> Outcome:
-        rule = self.target.rule
-        if not certifier.supports(self.backend, self.dtype):
-            reason = f"{self.backend} has no {self.dtype}"
+        if reason := self._unsupported():
             return Outcome(verdict=Verdict.UNSUPPORTED, reason=reason)
-        if rule and (limitation := rule.op.limitation(self.backend, self.dtype)):
-            return Outcome(verdict=Verdict.UNSUPPORTED, reason=limitation.reason)
         certificate = self._certificate()
         report = "" if certificate else str(replace(certificate, reproduce="")).rstrip()
         return Outcome.model_validate(certificate.to_dict() | {"report": report})
 
+    def program(self) -> Program:
+        if self._unsupported():
+            return Program()
+        call = self._call()
+        with jax.enable_x64(call.x64), jax.default_device(certifier.device_for(self.backend)):
+            found = traced([call.function, *call.aids.values()], call.args, call.argnums)
+        strictness = self.case().smooth, bool(self._own_rule)
+        # Further checks and orders transform the function in ways that were not traced.
+        complete = found.complete and self.order == 1 and not self.checks
+        return Program(found.digest and digest(found.digest, strictness), complete)
+
+    def _unsupported(self) -> str | None:
+        if not certifier.supports(self.backend, self.dtype):
+            return f"{self.backend} has no {self.dtype}"
+        rule = self.target.rule
+        limitation = rule.op.limitation(self.backend, self.dtype) if rule else None
+        return (limitation.reason or "the op has a limitation") if limitation else None
+
     def _certificate(self) -> certifier.Certificate:
-        rule, case = self.target.rule, self.case()
+        case = self.case()
         options: dict[str, Any] = {
             "order": self.order if case.smooth else 1,
             "checks": self.checks,
             "backend": self.backend,
             "seed": self.seed,
         }
-        if rule and not self._aids and self.argnums is None:
+        if rule := self._own_rule:
             return certifier.certify_case(rule, case, self.dtype, **options)
-        args, kwargs = case.draw(self.dtype, self.seed)
+        call = self._call()
+        options |= {"argnums": call.argnums, **call.aids}
+        with jax.enable_x64(call.x64):
+            return certifier.certify(call.function, call.args, **options)
+
+    def _call(self) -> _Call:
+        args, kwargs = self.case().draw(self.dtype, self.seed)
+        if rule := self._own_rule:
+            function, operands = _on_operands(rule, args, kwargs)
+            return _Call(function, operands, range(len(operands)), needs_x64(self.dtype))
         arrays = (*args, *(x for x in kwargs.values() if _floats(x)))
-        for role, target in self._aids.items():
-            options[role] = _by_position(target.function, len(args), kwargs)
-        options["argnums"] = self.argnums or [i for i, x in enumerate(arrays) if _floats(x)]
         dtypes = {x.dtype for x in partition((args, kwargs))[0]}
         wide = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
-        function = _by_position(self.target.function, len(args), kwargs)
-        with jax.enable_x64(wide or jax.config.jax_enable_x64):
-            return certifier.certify(function, arrays, **options)
+        return _Call(
+            _by_position(self.target.function, len(args), kwargs),
+            arrays,
+            self.argnums or [i for i, x in enumerate(arrays) if _floats(x)],
+            wide or jax.config.jax_enable_x64,
+            {role: _by_position(t.function, len(args), kwargs) for role, t in self._aids.items()},
+        )
+
+    @property
+    def _own_rule(self) -> Rule | None:
+        """The target's rule, if it is judged against its own op and in every operand."""
+        return self.target.rule if not self._aids and self.argnums is None else None
 
     @property
     def _aids(self) -> dict[str, Target]:
@@ -133,6 +177,18 @@ class Certification(Job):
 
 def _floats(tree: Any) -> list[Any]:
     return partition(tree, is_inexact)[0]
+
+
+def _on_operands(rule: Rule, args: tuple, kwargs: dict) -> tuple[Callable[..., Any], tuple]:
+    """The rule's function with its options bound, as `certify_case` calls it."""
+    given = rule.op.signature.bind(*args, **kwargs).arguments
+    names = [name for name in given if rule.op.roles[name] is not Role.OPTION]
+
+    def call(*operands: Any) -> Any:
+        bound = inspect.BoundArguments(rule.op.signature, given | dict(zip(names, operands)))  # type: ignore[arg-type]
+        return rule.function(*bound.args, **bound.kwargs)
+
+    return call, tuple(given[name] for name in names)
 
 
 def _by_position(function: Callable[..., Any], count: int, kwargs: dict) -> Callable[..., Any]:

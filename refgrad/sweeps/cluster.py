@@ -14,9 +14,8 @@ from concurrent.futures import CancelledError
 import distributed
 
 from refgrad.sweeps.devices import Environment
-from refgrad.sweeps.jobs import Job
+from refgrad.sweeps.jobs import Task
 from refgrad.sweeps.mistakes import UsageError
-from refgrad.sweeps.pools import Task
 from refgrad.sweeps.records import Record, mishap
 from refgrad.sweeps.workers import Worker
 
@@ -26,6 +25,7 @@ _idle: dict[int, tuple[Worker, str]] = {}  # on a Dask worker: by thread, with t
 class ClusterPool:
     def __init__(self, address: str, note: Callable[[str], None] = lambda text: None) -> None:
         self._address, self._run = address, uuid.uuid4().hex
+        self._environments: dict[str, Environment] = {}
         try:
             self._client = distributed.Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -34,13 +34,16 @@ class ClusterPool:
             note(f"The cluster at {address} has no worker yet. Waiting for one.")
 
     def survey(self, backend: str) -> Environment:
-        with self._connected():
-            return self._client.submit(_survey, backend, pure=False).result()
+        if backend not in self._environments:
+            with self._connected():
+                asked = self._client.submit(_survey, backend, pure=False)
+                self._environments[backend] = asked.result()
+        return self._environments[backend]
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
         with self._connected():
             jobs = {
-                self._client.submit(_perform, *task, self._run, pure=False, priority=-i): task[0]
+                self._client.submit(_perform, task, self._run, pure=False, priority=-i): task.job
                 for i, task in enumerate(tasks)
             }
             for future in distributed.as_completed(jobs, loop=self._client.loop):
@@ -80,9 +83,12 @@ def _survey(backend: str) -> Environment:
         return worker.survey(backend)
 
 
-def _perform(job: Job, code: str, run: str) -> Record:
+def _perform(task: Task, run: str) -> Record:
+    host = distributed.get_worker()
+    status = host.state.tasks[host.get_current_task()]
     with _worker(run) as worker:
-        return worker.run(job, code, run=run)
+        # Dask cannot stop a task whose sweep was killed. It only marks it.
+        return worker.run(task, run=run, wanted=lambda: status.state != "cancelled")
 
 
 def _dismiss(run: str) -> None:

@@ -11,6 +11,7 @@ from refgrad.peers import strict
 from refgrad.rules import CATALOGUE
 from refgrad.sweeps.certification import Certification
 from refgrad.sweeps.mistakes import UsageError, suggestion
+from refgrad.sweeps.programs import Program
 from refgrad.sweeps.records import Outcome, Verdict
 from refgrad.sweeps.targets import load_module
 
@@ -53,6 +54,9 @@ class Conformance(Certification):
         except NotImplementedError as error:
             reason = str(error).partition("\n")[0] or "the adapter lacks the case"
             return Outcome(verdict=Verdict.UNSUPPORTED, reason=reason)
+
+    def program(self) -> Program:
+        return Program()  # another framework's code cannot be traced
 
     def _certificate(self) -> certifier.Certificate:
         op, vjp = CATALOGUE[self.target.name].op, read_adapter(self.adapter)[self.target.name]

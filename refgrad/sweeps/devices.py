@@ -11,8 +11,9 @@ import numpy as np
 
 from refgrad.certifier import device_for
 from refgrad.certifier.tracing.devices import describe
-from refgrad.sweeps.fingerprints import LIBRARIES, digest
+from refgrad.sweeps.fingerprints import digest
 
+LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "ml_dtypes")
 SETTINGS = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE", "PYTHONPATH")
 
 
@@ -38,8 +39,12 @@ def survey(backend: str) -> Environment:
         chips = {str(getattr(d, "coords", d.id)) for d in jax.local_devices(backend=backend)}
         count = len(chips)
     processor = platform.machine(), np.show_config("dicts").get("SIMD Extensions")
-    settings = sorted(item for item in os.environ.items() if item[0].startswith(SETTINGS))
-    return Environment(device, count, versions, digest(device, versions, processor, settings))
+    return Environment(device, count, versions, digest(device, versions, processor, settings()))
+
+
+def settings() -> list[tuple[str, str]]:
+    """The environment variables that JAX and its compilers read."""
+    return sorted(item for item in os.environ.items() if item[0].startswith(SETTINGS))
 
 
 def pinning(backend: str, index: int | None, environ: Mapping[str, str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What runs inside a worker process."""
 
+import contextlib
 import faulthandler
 import io
 import multiprocessing
@@ -10,17 +11,18 @@ import threading
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from refgrad.certifier import MissingBackend
 from refgrad.sweeps.devices import Environment, choose_devices, survey
-from refgrad.sweeps.fingerprints import Sources
 from refgrad.sweeps.jobs import Job
 from refgrad.sweeps.mistakes import UsageError
-from refgrad.sweeps.records import Outcome, mishap
+from refgrad.sweeps.records import Outcome, Record, mishap
+from refgrad.sweeps.reuse import reuse_or_run, variables_digest
 
-_sources: Sources | None = None
+_variables = ""  # as they were before this process was given its device
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,9 @@ class Setup:
 
 def start(setup: Setup, log: Path, cache: Path) -> tuple[int, Environment]:
     """Prepare this process, and return its id and its environment."""
-    global _sources
-    threading.Thread(target=_end_with_parent, args=(log,), daemon=True).start()
+    global _variables
+    _variables = variables_digest()
+    _end_with_parent()
     _send_output_to(log)
     choose_devices(setup.backend, setup.device, setup.several_devices)
     compiled = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(cache / "compiled")
@@ -47,22 +50,20 @@ def start(setup: Setup, log: Path, cache: Path) -> tuple[int, Environment]:
         environment = survey(setup.backend)
     except MissingBackend as error:
         raise UsageError(str(error)) from error
-    _sources = Sources(setup.files, ignored=Path(compiled).absolute()) if setup.files else None
     return os.getpid(), environment
 
 
-def perform(job: Job, code: str) -> tuple[Outcome, dict[str, str]]:
-    """The job's outcome, and the digests of the user's files that it rests on."""
+def perform(job: Job, code: str, stored: Record | None) -> tuple[Outcome, dict[str, Any]] | None:
+    """The job's outcome and the record's fields that it rests on, or `None` if `stored` holds."""
     os.ftruncate(2, 0)
     try:
         if job.code() != code:
             raise UsageError("the worker's code differs from that with which the sweep began")
-        outcome = job.run()
+        return reuse_or_run(job, stored, _variables) if job.files else (job.run(), {})
     except BaseException as error:
         reason = f"raised {type(error).__name__}: {error}".strip().splitlines()[0]
         exhausted = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in reason
-        outcome = mishap("memory" if exhausted else "raised", reason, _origin(error))
-    return outcome, _sources.digests() if _sources else {}
+        return mishap("memory" if exhausted else "raised", reason, _origin(error)), {}
 
 
 def _origin(error: BaseException) -> str:
@@ -78,6 +79,8 @@ def _origin(error: BaseException) -> str:
 def _send_output_to(log: Path) -> None:
     """Keep prints off the terminal, and leave a stack in the log at a crash or a time-out."""
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    with contextlib.suppress(PermissionError):  # Windows keeps a file that is open
+        log.unlink()  # so that it goes with the two processes, however they end
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -88,11 +91,20 @@ def _send_output_to(log: Path) -> None:
         faulthandler.register(signal.SIGTERM, 2, all_threads=False, chain=True)
 
 
-def _end_with_parent(log: Path) -> None:
+def _end_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
-    parent.join()
-    try:
-        log.unlink()
-    finally:
+    if sys.platform == "linux":
+        # Native code may never let a thread run, so the kernel is asked to kill this process when
+        # the parent's pipe closes. PR_SET_PDEATHSIG would watch the fork server, which stays.
+        import fcntl
+
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        parent.join()
         os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from refgrad.sweeps.fingerprints import digest, own_code, path_digest
+from refgrad.sweeps.fingerprints import digest, file_digest, own_code
+from refgrad.sweeps.programs import Program
 from refgrad.sweeps.records import Outcome, Record
 from refgrad.sweeps.targets import Target
 
@@ -44,7 +45,7 @@ class Job(ABC):
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """The user's files that the job imports. What they go on to load is watched for."""
+        """The user's files that the job imports."""
         return (self.target.file,) if self.target.file else ()
 
     @property
@@ -55,8 +56,12 @@ class Job(ABC):
         """A digest of the code under test and of the code that tests it."""
         rule = None if self.files else self.target.rule
         if rule is None:
-            return digest(own_code(), [path_digest(file) for file in self.files])
+            return digest(own_code(), [file_digest(file) for file in self.files])
         return own_code(rule.op.forward.__module__, rule.backward.__module__)
+
+    def program(self) -> Program:
+        """What a job with `files` would run now. Unless it is complete, no later run reuses it."""
+        return Program()
 
     def record(self, outcome: Outcome, **more: Any) -> Record:
         return Record(
@@ -68,3 +73,9 @@ class Job(ABC):
             sizes=dict(self.sizes),
             **(dict(outcome) | more),
         )
+
+
+class Task(NamedTuple):
+    job: Job
+    code: str  # the digest of the code with which it must run
+    stored: Record | None = None  # what the worker gives back, if it finds that it still holds

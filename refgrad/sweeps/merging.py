@@ -17,7 +17,7 @@ def merge(folders: Iterable[Path]) -> tuple[list[Record], list[str]]:
         if not path.is_file():
             raise UsageError(f"there is no {path}. Give folders that `refgrad sweep` wrote.")
         found, damaged = read_results(path)
-        records += found
+        records += [record for record in found if not record.unconfirmed]
         if damaged:
             gaps.append(f"{path} has {damaged} damaged line{'s' * (damaged > 1)}")
     if not records:

@@ -8,12 +8,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol
 
 from refgrad.sweeps.devices import Environment, survey
-from refgrad.sweeps.jobs import Job
+from refgrad.sweeps.jobs import Task
 from refgrad.sweeps.records import Record
 from refgrad.sweeps.workers import Worker
-
-Task = tuple[Job, str]
-"""A job, and the digest of the code with which it must run."""
 
 
 class Pool(Protocol):
@@ -51,7 +48,7 @@ class LocalPool:
         for kind, alike in itertools.groupby(sorted(tasks, key=_kind), _kind):
             if kind != self._kind:
                 self._hire(*kind)
-            futures = [self._threads.submit(self._run, *task) for task in alike]
+            futures = [self._threads.submit(self._run, task) for task in alike]
             yield from (future.result() for future in as_completed(futures))
 
     def close(self) -> None:
@@ -83,13 +80,13 @@ class LocalPool:
         for pair in zip(self._workers, devices):
             self._idle.put(pair)
 
-    def _run(self, job: Job, code: str) -> Record:
+    def _run(self, task: Task) -> Record:
         worker, device = pair = self._idle.get()
         try:
-            return worker.run(job, code, device)
+            return worker.run(task, device)
         finally:
             self._idle.put(pair)
 
 
 def _kind(task: Task) -> tuple[str, bool]:
-    return task[0].backend, task[0].several_devices
+    return task.job.backend, task.job.several_devices

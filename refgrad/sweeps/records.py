@@ -99,7 +99,10 @@ class Record(Outcome, Label):
     versions: dict[str, str] = {}
     code: str = ""  # a digest of refgrad's source and the target's file
     environment: str = ""  # a digest of the versions, the device and JAX's settings
-    sources: dict[str, str] = {}  # a digest of each of the user's files that the worker read
+    program: str = ""  # a digest of a user's function as it was traced
+    sources: dict[str, str] = {}  # a digest of each of the user's modules
+    variables: str = ""  # a digest of the environment variables, until its run has finished
+    unconfirmed: bool = False  # from an earlier run, and not yet found to hold in this one
     place: Place | None = None
 
 

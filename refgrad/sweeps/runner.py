@@ -1,13 +1,11 @@
 """Runs a sweep: reuses the verdicts that still hold, runs the rest, and stores each as it comes."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from refgrad.sweeps.cache import prune
-from refgrad.sweeps.fingerprints import digest, path_digest
-from refgrad.sweeps.jobs import Job
+from refgrad.sweeps.fingerprints import digest
+from refgrad.sweeps.jobs import Job, Task
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.pools import Pool
 from refgrad.sweeps.records import Place, Record, Verdict
@@ -47,6 +45,14 @@ class Run:
     stored: list[Record]  # with those that other shards have left in the folder
 
 
+def check_start(jobs: Sequence[Job], pool: Pool, shard: Shard) -> None:
+    """Raise `UsageError` for an empty shard or a missing backend."""
+    if shard.index >= len(jobs):
+        raise UsageError(f"no case is selected: the sweep has {len(jobs)}, none in shard {shard}")
+    for backend in sorted({job.backend for job in jobs}):
+        pool.survey(backend)
+
+
 def run_sweep(
     jobs: Sequence[Job],
     store: Store,
@@ -57,43 +63,52 @@ def run_sweep(
     progress: Progress | None = None,
 ) -> Run:
     """Bring the store up to date for the shard's share of `jobs`, whose ids must all differ."""
+    check_start(jobs, pool, shard)
     progress = progress or Progress()
     by_id = {job.id: job for job in jobs}
     mine = list(by_id)[shard.index :: shard.count]
-    if not mine:
-        raise UsageError(f"no case is selected: the sweep has {len(jobs)}, none in shard {shard}")
     code = _code_digests(jobs)
     stamp = _stamper(by_id, digest(sorted({*map(code, jobs)})), shard)
 
-    holds = _validator(by_id, code, pool)
-    records = {record.case: stamp(record) for record in store.read() if holds(record)}
-    for case in mine:
-        if case in records and (rerun or records[case].verdict is Verdict.ERROR):
+    def current(record: Record) -> bool:
+        job, basis = by_id.get(record.case), (record.code, record.environment)
+        return job is not None and basis == (code(job), pool.survey(job.backend).digest)
+
+    records = {record.case: stamp(record) for record in store.read() if current(record)}
+    for case in records.keys() & mine:
+        if rerun or records[case].verdict is Verdict.ERROR:
             del records[case]
+        elif by_id[case].files:  # only a worker can tell what a user's function is now
+            records[case] = records[case].model_copy(update={"unconfirmed": True})
     store.replace(records.values())
 
     def keep(record: Record) -> None:
-        records[record.case] = stamp(record)
+        records[record.case] = stamp(record).model_copy(update={"unconfirmed": False})
         store.append(records[record.case])
 
     def attempt(job: Job) -> Record:
-        (record,) = pool.run([(job, code(job))])
+        (record,) = pool.run([Task(job, code(job))])
         return record
 
-    waiting = [by_id[case] for case in mine if case not in records]
-    progress.begin(len(mine), [records[case] for case in mine if case in records])
-    for record in pool.run([(job, code(job)) for job in waiting]):
+    def confirmed(cases: Iterable[str]) -> list[Record]:
+        return [records[c] for c in cases if c in records and not records[c].unconfirmed]
+
+    progress.begin(len(mine), confirmed(mine))
+    waiting, ran = [by_id[case] for case in mine if not confirmed([case])], 0
+    for record in pool.run([Task(job, code(job), records.get(job.id)) for job in waiting]):
+        ran += not record.unconfirmed
         keep(record)
         progress.advance(record)
     for record in worth_shrinking([records[case] for case in mine if by_id[case].shrink]):
         progress.note(f"Shrinking {record.case}")
         keep(record.model_copy(update={"shrunk": shrink(by_id[record.case], record, attempt)}))
 
-    stored = [records[case] for case in by_id if case in records]
-    store.replace(stored)
-    if waiting:
+    for case in mine:  # the run has finished, so there is nothing to resume
+        records[case] = records[case].model_copy(update={"variables": ""})
+    store.replace(records[case] for case in by_id if case in records)
+    if ran:
         prune()
-    return Run([records[case] for case in mine], len(mine) - len(waiting), stored)
+    return Run(confirmed(mine), len(mine) - ran, confirmed(by_id))
 
 
 def _code_digests(jobs: Sequence[Job]) -> Callable[[Job], str]:
@@ -113,23 +128,3 @@ def _stamper(by_id: dict[str, Job], code: str, shard: Shard) -> Callable[[Record
         return record.model_copy(update={"place": place, "command": command})
 
     return stamp
-
-
-def _validator(
-    by_id: dict[str, Job], code: Callable[[Job], str], pool: Pool
-) -> Callable[[Record], bool]:
-    """Tells whether a stored record is of this sweep, and all that it rests on is unchanged."""
-    backends = {job.backend for job in by_id.values()}
-    environments = {backend: pool.survey(backend).digest for backend in sorted(backends)}
-    current = functools.cache(lambda name: path_digest(Path(name)))
-
-    def holds(record: Record) -> bool:
-        job = by_id.get(record.case)
-        return (
-            job is not None
-            and (record.code, record.environment) == (code(job), environments[job.backend])
-            and all(current(name) == stored for name, stored in record.sources.items())
-            and (record.verdict is Verdict.ERROR or {*map(str, job.files)} <= record.sources.keys())
-        )
-
-    return holds

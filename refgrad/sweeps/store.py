@@ -13,6 +13,7 @@ from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.records import FORMAT, Record
 
 RESULTS = "results.jsonl"
+OPENING = f'{{"format":{FORMAT},"case":'  # of every line
 
 
 def read_results(path: Path) -> tuple[list[Record], int]:
@@ -24,7 +25,8 @@ def read_results(path: Path) -> tuple[list[Record], int]:
             try:
                 fields = json.loads(line)
             except ValueError, RecursionError:
-                torn += 1
+                ours = OPENING.startswith(line.strip()[: len(OPENING)])
+                torn, foreign = torn + ours, foreign + (not ours)
                 continue
             version = fields.get("format") if isinstance(fields, dict) else None
             if isinstance(version, int) and version != FORMAT:
@@ -72,7 +74,7 @@ def locked(folder: Path, note: Callable[[str], None] = lambda text: None) -> Ite
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file, and results need a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock")
+    lock = filelock.FileLock(folder / ".refgrad.lock")
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -18,7 +19,7 @@ from refgrad.sweeps import inside_worker
 from refgrad.sweeps.cache import cache_folder
 from refgrad.sweeps.devices import Environment
 from refgrad.sweeps.inside_worker import Setup
-from refgrad.sweeps.jobs import Job
+from refgrad.sweeps.jobs import Job, Task
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.records import Outcome, Record, Verdict, mishap
 
@@ -47,24 +48,34 @@ class Worker:
         with contextlib.closing(_Process(Setup(backend))) as process:
             return process.environment
 
-    def run(self, job: Job, code: str, device: int | None = None, run: str = "") -> Record:
+    def run(
+        self,
+        task: Task,
+        device: int | None = None,
+        run: str = "",
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> Record:
+        """A new record, or the task's stored one if that still holds."""
+        job, code, stored = task
         setup = Setup(job.backend, device, job.several_devices, job.files, run)
         if self._process and not self._process.serves(setup):
             self.close()
         process = self._process = self._process or _Process(setup)
         limit = job.memory * GIB if job.memory else self._default_limit
         began, peak = time.monotonic(), 0
-        future = process.submit(job, code)
-        while not self._abandoned:
+        future = process.submit(task)
+        while not self._abandoned and wanted():
             peak = max(peak, held := process.memory())
             # The pool reports a dead process shortly, unless its exit status was 0.
             if wait([future], POLL if held else 2).done or not held or peak > limit:
                 break
         seconds = time.monotonic() - began
         if future.done() and not future.exception():
-            outcome, sources = future.result()
+            if stored and future.result() is None:
+                return stored
+            outcome, grounds = future.result()
         else:
-            outcome, sources = process.mishap(future, job, limit if peak > limit else None), {}
+            outcome, grounds = process.mishap(future, job, limit if peak > limit else None), {}
             self.close()
         if outcome.verdict is Verdict.ERROR and job.backend != "cpu":
             self.close()  # an accelerator stays unusable after some errors
@@ -77,7 +88,7 @@ class Worker:
             versions=process.environment.versions,
             code=code,
             environment=process.environment.digest,
-            sources=sources,
+            **grounds,
         )
 
     def abandon(self) -> None:
@@ -93,7 +104,7 @@ class Worker:
 class _Process:
     def __init__(self, setup: Setup) -> None:
         descriptor, name = tempfile.mkstemp(prefix="refgrad-", suffix=".log")
-        os.close(descriptor)
+        self._reader = os.fdopen(descriptor, "rb", buffering=0)
         self._setup, self._log, self._jobs, self._settled = setup, Path(name), 0, 0
         _CONTEXT.set_forkserver_preload(["refgrad.sweeps.certification", inside_worker.__name__])
         self._pool = pebble.ProcessPool(1, context=_CONTEXT)
@@ -118,9 +129,9 @@ class _Process:
         fresh = self._jobs < MOST_JOBS and 0 < held < self._settled + MOST_GROWTH
         return fresh and setup == self._setup
 
-    def submit(self, job: Job, code: str) -> Future:
+    def submit(self, task: Task) -> Future:
         self._jobs += 1
-        return self._pool.schedule(inside_worker.perform, (job, code), timeout=job.timeout)
+        return self._pool.schedule(inside_worker.perform, task, timeout=task.job.timeout)
 
     def memory(self) -> int:
         """Resident bytes, or 0 once the process has ended."""
@@ -143,12 +154,12 @@ class _Process:
     def close(self) -> None:
         self._pool.stop()
         self._pool.join()
+        self._reader.close()
         self._log.unlink(missing_ok=True)
 
     def _output(self) -> str:
-        with self._log.open("rb") as file:
-            file.seek(max(0, self._log.stat().st_size - 16_000))
-            return file.read().decode(errors="replace")
+        self._reader.seek(max(0, self._reader.seek(0, os.SEEK_END) - 16_000))
+        return self._reader.read().decode(errors="replace")
 
 
 def _death(status: int) -> str:

@@ -1,0 +1,106 @@
+"""A digest of what a user's function computes, however it came to be chosen."""
+
+import functools
+import hashlib
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, Primitive, jaxprs_in_params
+
+from refgrad.core.dtypes import is_inexact
+from refgrad.core.partition import is_array, partition
+from refgrad.sweeps.devices import settings
+from refgrad.sweeps.fingerprints import digest
+
+# JAX's own primitives that run code which the program does not show.
+CALLS_OUT = re.compile("callback|debug_print|ffi_call|custom_partitioning|hi_primitive")
+LOWERED_CALLBACK = re.compile(r"custom_call @\w*callback")  # as in Pallas's TPU interpreter
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+@dataclass(frozen=True)
+class Program:
+    digest: str = ""  # empty if nothing could be traced
+    complete: bool = False  # whether the digest covers all that a verdict depends on
+
+
+def traced(functions: Sequence[Callable[..., Any]], args: tuple, argnums: Sequence[int]) -> Program:
+    """The functions and their pullbacks, with these arguments and JAX's settings."""
+    arrays, rebuild = partition(args)
+    chosen = [i in argnums for i, argument in enumerate(args) for _ in partition(argument)[0]]
+    moving = [i for i, x in enumerate(arrays) if chosen[i] and is_inexact(x)]
+    try:
+        stages = [stage for f in functions for stage in _stages(f, rebuild, arrays, moving)]
+        # Only the jaxpr marks rules and stopped gradients, and only StableHLO spells out kernels.
+        jaxprs = [ADDRESS.sub("", str(stage.jaxpr)) for stage in stages]
+        lowered = [stage.lower().as_text() for stage in stages]
+        constants = [_contents(x) for stage in stages for x in _constants(stage.jaxpr)]
+    except Exception:  # the certifier reports it, or runs the function without tracing it
+        return Program()
+    options = sorted(jax.config.values.items()), settings()
+    inputs = jax.tree.map(lambda x: _contents(x) if is_array(x) else x, args)
+    hidden = (
+        any(_hides_code(eqn) for s in stages for jaxpr in _nested(s.jaxpr) for eqn in jaxpr.eqns)
+        or any(map(LOWERED_CALLBACK.search, lowered))
+        # The certifier may differentiate a Python number, which here is a constant.
+        or any(isinstance(x, float | complex) for i in argnums for x in jax.tree.leaves(args[i]))
+    )
+    described = ADDRESS.sub("", ascii((inputs, options)))
+    return Program(digest(jaxprs, lowered, constants, described), complete=not hidden)
+
+
+def _stages(
+    function: Callable[..., Any], rebuild: Callable[..., tuple], arrays: list, moving: list[int]
+) -> list[jax.stages.Traced]:
+    def forward(variables: dict[int, Any], arrays: list) -> list:
+        result = function(*rebuild([variables.get(i, x) for i, x in enumerate(arrays)]))
+        return partition(result, is_inexact)[0]
+
+    def pullback(variables: dict[int, Any], arrays: list, cotangents: list) -> tuple:
+        results, pull = jax.vjp(lambda xs: forward(xs, arrays), variables)
+        return results, pull(cotangents)
+
+    variables = {i: arrays[i] for i in moving}
+    primal = jax.jit(forward).trace(variables, arrays)
+    cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.out_info]
+    return [primal, jax.jit(pullback).trace(variables, arrays, cotangents)]
+
+
+def _nested(jaxpr: Any) -> Iterator[Any]:
+    yield jaxpr
+    for eqn in jaxpr.eqns:
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _nested(inner)
+
+
+def _constants(closed: Any) -> Iterator[Any]:
+    """A jaxpr's text leaves them out, and StableHLO may take them as arguments."""
+    yield from closed.consts
+    for jaxpr in _nested(closed.jaxpr):
+        atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
+        yield from (atom.val for atom in atoms if isinstance(atom, Literal))
+
+
+def _contents(x: Any) -> str:
+    is_key = is_array(x) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    array = np.asarray(jax.random.key_data(x) if is_key else x)
+    if array.dtype == object:
+        raise TypeError(f"a {type(x).__name__} has no bytes to digest")
+    return f"{array.dtype}{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
+
+
+def _hides_code(eqn: Any) -> bool:
+    """A rule that asks for symbolic zeros has paths that the whole pullback does not take."""
+    foreign = not _is_jaxs_own(eqn.primitive) or CALLS_OUT.search(eqn.primitive.name)
+    return bool(foreign or eqn.params.get("symbolic_zeros"))
+
+
+@functools.cache
+def _is_jaxs_own(primitive: Primitive) -> bool:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
+    return any(value is primitive for module in modules for value in vars(module).values())
