@@ -13,6 +13,7 @@ import itertools
 import os
 import re
 import sys
+import traceback
 import types
 import unittest
 from collections.abc import Callable, Sequence
@@ -133,6 +134,8 @@ def main() -> None:
                 pool.survey(job.backend)
         except (UsageError, OSError) as error:
             parser.exit(2, visible(f"refgrad: error: {error}\n"))
+        except Exception:  # Python would exit with 1, as if a case had failed
+            parser.exit(2, visible(traceback.format_exc()))
         module = types.ModuleType("sweep")
         vars(module)["Gradients"] = _test_class([SweepCase(job, pool) for job in jobs])
         absltest.main(module=module)

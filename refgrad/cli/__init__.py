@@ -9,6 +9,7 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -35,7 +36,7 @@ examples:
 exit status:
   0  all certified
   1  something refuted
-  2  wrong usage, a bad config, a missing backend, or no case selected
+  2  wrong usage, a bad config, a missing backend, no case selected, or a fault in refgrad
   3  nothing refuted, but something inconclusive, crashed, timed out or missing
 """
 
@@ -45,16 +46,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return parse(arguments)()
+        return _status(arguments)
+    except BrokenPipeError:
+        for stream in (sys.stdout, sys.stderr):  # Python flushes them at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 141
+
+
+def _status(arguments: Sequence[str]) -> int:
+    command = None
+    try:
+        command = parse(arguments)
+        return command()
+    except BrokenPipeError:
+        raise
     except KeyboardInterrupt:
         say("Interrupted. The same command resumes a sweep where it stopped.", stderr=True)
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
-        return 141
     except (UsageError, OSError) as error:
         say(f"refgrad: error: {error}", stderr=True)
-        return 2
+    except BaseException as error:  # Python would exit with 1, which means "refuted"
+        if command is None and isinstance(error, SystemExit):
+            raise  # argparse's, with 0 or 2
+        say(f"{traceback.format_exc()}refgrad: error: stopped by the exception above", stderr=True)
+    return 2
 
 
 def parse(arguments: Sequence[str]) -> Callable[[], int]:

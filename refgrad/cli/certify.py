@@ -1,7 +1,8 @@
 """Certify gradient rules: the catalogue's, or your own.
 
 This is a sweep whose config comes from the command line. Verdicts are stored in refgrad's cache,
-and reused for as long as the code, the libraries and the device are unchanged.
+and reused while the code, the libraries and the device are unchanged. Your own function must also
+trace to the same program, and call nothing outside it.
 
 examples:
   refgrad certify

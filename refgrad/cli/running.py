@@ -71,7 +71,7 @@ def run_jobs(jobs: Sequence[Job], options: argparse.Namespace) -> int:
     print_summary(summary)
     if run.reused:
         reused = counted(run.reused, "stored verdict")
-        say(f"Reused {reused}, since the code is unchanged. --rerun runs every case again.")
+        say(f"Reused {reused}. --rerun runs every case again.")
     if ran := len(run.records) - run.reused:
         peak = max(record.memory for record in run.records) / 2**20
         seconds = time.monotonic() - began

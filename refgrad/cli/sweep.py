@@ -1,6 +1,7 @@
 """Run the cases of a config, and write results and reports.
 
-The same command resumes a run that was stopped, and reruns only the cases whose code has changed.
+The same command resumes a run that was stopped, and reuses the verdicts that provably still hold.
+Results and reports that it replaces are kept in DIR/earlier.
 
 examples:
   refgrad sweep smoke --out out/smoke

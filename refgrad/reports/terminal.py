@@ -29,11 +29,16 @@ MOST_LISTED = 40
 LOG_INTERVAL = 60
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with 1, which means "refuted"
+
+
 def console(stderr: bool = False) -> Console:
     """One that takes no text for markup, and in a pipe breaks no line."""
     piped = not (sys.stderr if stderr else sys.stdout).isatty()
     width = 10_000 if piped else None
-    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
 def say(text: str = "", style: str = "", stderr: bool = False) -> None:

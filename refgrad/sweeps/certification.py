@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from refgrad import certifier
-from refgrad.core import Case, Rule
+from refgrad.core import Case, Op, Rule
 from refgrad.core.cases import Input, Size
 from refgrad.core.dtypes import is_inexact, needs_x64
 from refgrad.core.op import Role
@@ -35,6 +35,7 @@ class _Call:
     argnums: Sequence[int]
     x64: bool
     aids: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    forwards: Sequence[Callable[..., Any]] = ()  # the op's, if the function is its rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +104,8 @@ class Certification(Job):
             return Program()
         call = self._call()
         with jax.enable_x64(call.x64), jax.default_device(certifier.device_for(self.backend)):
-            found = traced([call.function, *call.aids.values()], call.args, call.argnums)
+            functions = [call.function, *call.aids.values()]
+            found = traced(functions, call.args, call.argnums, call.forwards)
         strictness = self.case().smooth, bool(self._own_rule)
         # Further checks and orders transform the function in ways that were not traced.
         complete = found.complete and self.order == 1 and not self.checks
@@ -134,8 +136,10 @@ class Certification(Job):
     def _call(self) -> _Call:
         args, kwargs = self.case().draw(self.dtype, self.seed)
         if rule := self._own_rule:
-            function, operands = _on_operands(rule, args, kwargs)
-            return _Call(function, operands, range(len(operands)), needs_x64(self.dtype))
+            function, operands = _on_operands(rule.op, rule.function, args, kwargs)
+            forward, _ = _on_operands(rule.op, rule.op.forward, args, kwargs)
+            every = range(len(operands))
+            return _Call(function, operands, every, needs_x64(self.dtype), forwards=[forward])
         arrays = (*args, *(x for x in kwargs.values() if _floats(x)))
         dtypes = {x.dtype for x in partition((args, kwargs))[0]}
         wide = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
@@ -179,14 +183,16 @@ def _floats(tree: Any) -> list[Any]:
     return partition(tree, is_inexact)[0]
 
 
-def _on_operands(rule: Rule, args: tuple, kwargs: dict) -> tuple[Callable[..., Any], tuple]:
-    """The rule's function with its options bound, as `certify_case` calls it."""
-    given = rule.op.signature.bind(*args, **kwargs).arguments
-    names = [name for name in given if rule.op.roles[name] is not Role.OPTION]
+def _on_operands(
+    op: Op, function: Callable[..., Any], args: tuple, kwargs: dict
+) -> tuple[Callable[..., Any], tuple]:
+    """`function` with the op's options bound, as `certify_case` calls it, and its operands."""
+    given = op.signature.bind(*args, **kwargs).arguments
+    names = [name for name in given if op.roles[name] is not Role.OPTION]
 
     def call(*operands: Any) -> Any:
-        bound = inspect.BoundArguments(rule.op.signature, given | dict(zip(names, operands)))  # type: ignore[arg-type]
-        return rule.function(*bound.args, **bound.kwargs)
+        bound = inspect.BoundArguments(op.signature, given | dict(zip(names, operands)))  # type: ignore[arg-type]
+        return function(*bound.args, **bound.kwargs)
 
     return call, tuple(given[name] for name in names)
 

@@ -20,9 +20,9 @@ from refgrad.sweeps.devices import Environment, choose_devices, survey
 from refgrad.sweeps.jobs import Job
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.records import Outcome, Record, mishap
-from refgrad.sweeps.reuse import reuse_or_run, variables_digest
+from refgrad.sweeps.reuse import reuse_or_run, surroundings
 
-_variables = ""  # as they were before this process was given its device
+_surroundings = ""  # as they were before this process was given its device
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Setup:
 
 def start(setup: Setup, log: Path, cache: Path) -> tuple[int, Environment]:
     """Prepare this process, and return its id and its environment."""
-    global _variables
-    _variables = variables_digest()
+    global _surroundings
+    _surroundings = surroundings()
     _end_with_parent()
     _send_output_to(log)
     choose_devices(setup.backend, setup.device, setup.several_devices)
@@ -59,7 +59,7 @@ def perform(job: Job, code: str, stored: Record | None) -> tuple[Outcome, dict[s
     try:
         if job.code() != code:
             raise UsageError("the worker's code differs from that with which the sweep began")
-        return reuse_or_run(job, stored, _variables) if job.files else (job.run(), {})
+        return reuse_or_run(job, stored, _surroundings) if job.files else (job.run(), {})
     except BaseException as error:
         reason = f"raised {type(error).__name__}: {error}".strip().splitlines()[0]
         exhausted = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in reason

@@ -17,26 +17,36 @@ from refgrad.core.partition import is_array, partition
 from refgrad.sweeps.devices import settings
 from refgrad.sweeps.fingerprints import digest
 
+Function = Callable[..., Any]
+
 # JAX's own primitives that run code which the program does not show.
-CALLS_OUT = re.compile("callback|debug_print|ffi_call|custom_partitioning|hi_primitive")
-LOWERED_CALLBACK = re.compile(r"custom_call @\w*callback")  # as in Pallas's TPU interpreter
+CALLS_OUT = re.compile("callback|debug_print|ffi_call|call_exported|custom_partitioning|hi_prim")
+CUSTOM_CALL = re.compile(r'custom_call @"?([\w.$]+)')
+# Custom calls into jaxlib, and Pallas's, which carry their kernels with them.
+SELF_CONTAINED = re.compile(
+    r"(lapack|(cu|hip)(solver|blas|sparse)?)_\w+|mhlo\.\w+|Sharding|ApproxTopK"
+    r"|tpu_custom_call|mosaic_gpu\w*|__gpu\$xla\.gpu\.triton"
+)
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclass(frozen=True)
 class Program:
-    digest: str = ""  # empty if nothing could be traced
+    digest: str = ""  # empty if it could not be traced
     complete: bool = False  # whether the digest covers all that a verdict depends on
 
 
-def traced(functions: Sequence[Callable[..., Any]], args: tuple, argnums: Sequence[int]) -> Program:
+def traced(
+    functions: Sequence[Function],
+    args: tuple,
+    argnums: Sequence[int],
+    undifferentiated: Sequence[Function] = (),
+) -> Program:
     """The functions and their pullbacks, with these arguments and JAX's settings."""
-    arrays, rebuild = partition(args)
-    chosen = [i in argnums for i, argument in enumerate(args) for _ in partition(argument)[0]]
-    moving = [i for i, x in enumerate(arrays) if chosen[i] and is_inexact(x)]
     try:
-        stages = [stage for f in functions for stage in _stages(f, rebuild, arrays, moving)]
-        # Only the jaxpr marks rules and stopped gradients, and only StableHLO spells out kernels.
+        stages = [stage for f in functions for stage in _stages(f, args, argnums)]
+        stages += [next(_stages(f, args, argnums)) for f in undifferentiated]
+        # Only the jaxpr marks rules and stopped gradients, and only StableHLO has index maps.
         jaxprs = [ADDRESS.sub("", str(stage.jaxpr)) for stage in stages]
         lowered = [stage.lower().as_text() for stage in stages]
         constants = [_contents(x) for stage in stages for x in _constants(stage.jaxpr)]
@@ -44,9 +54,10 @@ def traced(functions: Sequence[Callable[..., Any]], args: tuple, argnums: Sequen
         return Program()
     options = sorted(jax.config.values.items()), settings()
     inputs = jax.tree.map(lambda x: _contents(x) if is_array(x) else x, args)
+    calls = [target for text in lowered for target in CUSTOM_CALL.findall(text)]
     hidden = (
         any(_hides_code(eqn) for s in stages for jaxpr in _nested(s.jaxpr) for eqn in jaxpr.eqns)
-        or any(map(LOWERED_CALLBACK.search, lowered))
+        or not all(map(SELF_CONTAINED.fullmatch, calls))
         # The certifier may differentiate a Python number, which here is a constant.
         or any(isinstance(x, float | complex) for i in argnums for x in jax.tree.leaves(args[i]))
     )
@@ -54,9 +65,12 @@ def traced(functions: Sequence[Callable[..., Any]], args: tuple, argnums: Sequen
     return Program(digest(jaxprs, lowered, constants, described), complete=not hidden)
 
 
-def _stages(
-    function: Callable[..., Any], rebuild: Callable[..., tuple], arrays: list, moving: list[int]
-) -> list[jax.stages.Traced]:
+def _stages(function: Function, args: tuple, argnums: Sequence[int]) -> Iterator[jax.stages.Traced]:
+    """The function, and then its pullback."""
+    arrays, rebuild = partition(args)
+    chosen = [i in argnums for i, argument in enumerate(args) for _ in partition(argument)[0]]
+    variables = {i: x for i, x in enumerate(arrays) if chosen[i] and is_inexact(x)}
+
     def forward(variables: dict[int, Any], arrays: list) -> list:
         result = function(*rebuild([variables.get(i, x) for i, x in enumerate(arrays)]))
         return partition(result, is_inexact)[0]
@@ -65,10 +79,10 @@ def _stages(
         results, pull = jax.vjp(lambda xs: forward(xs, arrays), variables)
         return results, pull(cotangents)
 
-    variables = {i: arrays[i] for i in moving}
     primal = jax.jit(forward).trace(variables, arrays)
+    yield primal
     cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.out_info]
-    return [primal, jax.jit(pullback).trace(variables, arrays, cotangents)]
+    yield jax.jit(pullback).trace(variables, arrays, cotangents)
 
 
 def _nested(jaxpr: Any) -> Iterator[Any]:

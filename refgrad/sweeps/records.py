@@ -101,7 +101,7 @@ class Record(Outcome, Label):
     environment: str = ""  # a digest of the versions, the device and JAX's settings
     program: str = ""  # a digest of a user's function as it was traced
     sources: dict[str, str] = {}  # a digest of each of the user's modules
-    variables: str = ""  # a digest of the environment variables, until its run has finished
+    surroundings: str = ""  # a digest of the variables and packages, until its run has finished
     unconfirmed: bool = False  # from an earlier run, and not yet found to hold in this one
     place: Place | None = None
 

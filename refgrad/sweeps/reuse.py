@@ -19,24 +19,29 @@ OF_THE_TERMINAL = re.compile(
     r"_|OLDPWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|(SSH|XDG_SESSION|TERM|TMUX)(_\w+)?"
 )
 
+SITES = (*site.getsitepackages(), site.getusersitepackages())
+
 _as_imported = functools.cache(lambda name: file_digest(Path(name)))
 
 
-def variables_digest() -> str:
-    return digest(sorted(kv for kv in os.environ.items() if not OF_THE_TERMINAL.fullmatch(kv[0])))
+def surroundings() -> str:
+    """A digest of the environment variables, and of the installed packages' names and versions."""
+    variables = [item for item in os.environ.items() if not OF_THE_TERMINAL.fullmatch(item[0])]
+    packages = [path.name for folder in SITES for path in Path(folder).glob("*-info")]
+    return digest(sorted(variables), sorted(packages))
 
 
 def reuse_or_run(
-    job: Job, stored: Record | None, variables: str
+    job: Job, stored: Record | None, around: str
 ) -> tuple[Outcome, dict[str, Any]] | None:
     """`None` if `stored` holds. Otherwise the job's outcome, and the fields that it rests on."""
     program = job.program()
-    if stored and (_proven(stored, program) or _resumable(stored, program, variables)):
+    if stored and (_proven(stored, program) or _resumable(stored, program, around)):
         return None
     _modules()  # notes them now, since they may be edited while the job runs
     outcome = job.run()
     steady = job.program() == program  # if not, the checks may have seen either
-    grounds = {"program": program.digest if steady else "", "variables": variables}
+    grounds = {"program": program.digest if steady else "", "surroundings": around}
     return outcome, grounds | {"sources": _modules()}
 
 
@@ -46,18 +51,18 @@ def _proven(stored: Record, program: Program) -> bool:
     return same and stored.verdict is Verdict.CERTIFIED
 
 
-def _resumable(stored: Record, program: Program, variables: str) -> bool:
-    """Only the records of an unfinished run have `variables`."""
+def _resumable(stored: Record, program: Program, around: str) -> bool:
+    """Only the records of an unfinished run have `surroundings`."""
     return (
-        stored.variables == variables
+        stored.surroundings == around
         and stored.program in ("", program.digest)
+        and _modules().keys() <= stored.sources.keys()
         and all(_as_imported(name) == then for name, then in stored.sources.items())
     )
 
 
 def _modules() -> dict[str, str]:
     """A digest of each imported module that is not part of an installation."""
-    sites = (*site.getsitepackages(), site.getusersitepackages())
-    installed = tuple(f"{p}{os.sep}" for p in (*sites, sysconfig.get_path("stdlib"), PACKAGE))
+    installed = tuple(f"{p}{os.sep}" for p in (*SITES, sysconfig.get_path("stdlib"), PACKAGE))
     files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
     return {f: _as_imported(f) for f in files if isinstance(f, str) and not f.startswith(installed)}

@@ -74,12 +74,16 @@ def run_sweep(
         job, basis = by_id.get(record.case), (record.code, record.environment)
         return job is not None and basis == (code(job), pool.survey(job.backend).digest)
 
-    records = {record.case: stamp(record) for record in store.read() if current(record)}
-    for case in records.keys() & mine:
-        if rerun or records[case].verdict is Verdict.ERROR:
-            del records[case]
-        elif by_id[case].files:  # only a worker can tell what a user's function is now
-            records[case] = records[case].model_copy(update={"unconfirmed": True})
+    records, own = {}, set(mine)
+    for record in filter(current, store.read()):
+        if record.case in own and (rerun or record.verdict is Verdict.ERROR):
+            continue
+        stamped = stamp(record)
+        of_sibling_shard = record.case not in own and record.place == stamped.place
+        if by_id[record.case].files and not of_sibling_shard:
+            # Only a worker can tell what a user's function is now.
+            stamped = stamped.model_copy(update={"unconfirmed": True})
+        records[record.case] = stamped
     store.replace(records.values())
 
     def keep(record: Record) -> None:
@@ -104,7 +108,7 @@ def run_sweep(
         keep(record.model_copy(update={"shrunk": shrink(by_id[record.case], record, attempt)}))
 
     for case in mine:  # the run has finished, so there is nothing to resume
-        records[case] = records[case].model_copy(update={"variables": ""})
+        records[case] = records[case].model_copy(update={"surroundings": ""})
     store.replace(records[case] for case in by_id if case in records)
     if ran:
         prune()

@@ -63,8 +63,10 @@ def find_targets(patterns: Iterable[str], folder: Path | None = None) -> list[Ta
 def _find(pattern: str, folder: Path) -> list[Target]:
     if ":" in pattern:
         name = pattern.replace("\\", "/").removeprefix("./")
-        file = _load(name, folder)[0].__file__
-        return [Target(name, name.rpartition(":")[0], folder, Path(file) if file else None)]
+        source = name.rpartition(":")[0]
+        # A module with no file must not pass for part of the catalogue, whose reuse needs no proof.
+        file = getattr(_load(name, folder)[0], "__file__", None) or folder / source
+        return [Target(name, source, folder, Path(file))]
     if pattern.endswith(".py"):
         raise UsageError(f"name the function too, as in {pattern}:my_function")
     if pattern.endswith(".toml"):
@@ -95,7 +97,9 @@ def load_module(source: str, folder: Path) -> ModuleType:
         with contextlib.redirect_stdout(sys.stderr):
             is_file = source.endswith(".py")
             return _import_file(path.resolve()) if is_file else _import(source, folder)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # such as `sys.exit`, or pytest's `importorskip`
         raise UsageError(f"importing {source} raised {type(error).__name__}: {error}") from error
 
 
