@@ -182,10 +182,30 @@ def test_list_gives_a_line_for_each_op(refgrad):
     assert "0  real[4]  (n=4)" in refgrad("list kernels.py:right --cases")[1]
 
 
-def test_a_closed_pipe_ends_the_output_quietly(launch):
-    process = launch("list --cases")
+@pytest.mark.parametrize("command", ["list", "list --cases"])
+def test_a_closed_pipe_ends_the_output_quietly(launch, command):
+    process = launch(command)
     process.stdout.close()
-    assert process.stderr.read() == ""
+    assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise BaseException('skipped')",
+        "def __getattr__(name): raise RuntimeError(name)",
+        "def __getattr__(name): raise SystemExit(1)",
+    ],
+)
+def test_whatever_a_users_file_raises_the_status_is_not_that_of_a_refutation(refgrad, source):
+    Path("odd.py").write_text(source)
+    status, _, err = refgrad("certify odd.py:f --arg 2")
+    assert status == 2 and "refgrad: error" in err
+
+
+def test_a_config_that_breaks_the_reader_is_status_2(refgrad):
+    Path("huge.toml").write_text(f'target = "exp"\nseed = 0x{"f" * 5000}')
+    assert refgrad("sweep huge.toml --out out")[0] == 2
 
 
 @pytest.mark.parametrize(

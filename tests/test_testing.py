@@ -90,6 +90,12 @@ def test_the_entry_point_honours_bazels_variables(config, tmp_path):
     assert [len(shards[0]), len(shards[1]), len(shards[0] | shards[1])] == [2, 1, 3]
 
 
+def test_the_entry_point_gives_status_2_for_a_config_that_breaks_the_reader(config):
+    huge = config.with_name("huge.toml")
+    huge.write_text(f'target = "exp"\nseed = 0x{"f" * 5000}')
+    assert entry_point(huge).returncode == 2
+
+
 def test_the_entry_point_refuses_a_missing_backend(config):
     result = entry_point(config, "--backend", "tpu", JAX_PLATFORMS="cpu")
     assert result.returncode == 2

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import is_array, partition
@@ -47,22 +47,23 @@ def traced(
         stages = [stage for f in functions for stage in _stages(f, args, argnums)]
         stages += [next(_stages(f, args, argnums)) for f in undifferentiated]
         # Only the jaxpr marks rules and stopped gradients, and only StableHLO has index maps.
-        jaxprs = [ADDRESS.sub("", str(stage.jaxpr)) for stage in stages]
+        printed = [ADDRESS.sub("", str(stage.jaxpr)) for stage in stages]
         lowered = [stage.lower().as_text() for stage in stages]
-        constants = [_contents(x) for stage in stages for x in _constants(stage.jaxpr)]
+        jaxprs = [jaxpr for stage in stages for jaxpr in _nested(stage.jaxpr)]
+        constants = [_contents(x) for jaxpr in jaxprs for x in _constants(jaxpr)]
     except Exception:  # the certifier reports it, or runs the function without tracing it
         return Program()
     options = sorted(jax.config.values.items()), settings()
     inputs = jax.tree.map(lambda x: _contents(x) if is_array(x) else x, args)
     calls = [target for text in lowered for target in CUSTOM_CALL.findall(text)]
     hidden = (
-        any(_hides_code(eqn) for s in stages for jaxpr in _nested(s.jaxpr) for eqn in jaxpr.eqns)
+        any(_hides_code(eqn) for jaxpr in jaxprs for eqn in jaxpr.eqns)
         or not all(map(SELF_CONTAINED.fullmatch, calls))
         # The certifier may differentiate a Python number, which here is a constant.
         or any(isinstance(x, float | complex) for i in argnums for x in jax.tree.leaves(args[i]))
     )
     described = ADDRESS.sub("", ascii((inputs, options)))
-    return Program(digest(jaxprs, lowered, constants, described), complete=not hidden)
+    return Program(digest(printed, lowered, constants, described), complete=not hidden)
 
 
 def _stages(function: Function, args: tuple, argnums: Sequence[int]) -> Iterator[jax.stages.Traced]:
@@ -88,16 +89,16 @@ def _stages(function: Function, args: tuple, argnums: Sequence[int]) -> Iterator
 def _nested(jaxpr: Any) -> Iterator[Any]:
     yield jaxpr
     for eqn in jaxpr.eqns:
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _nested(inner)
+        # `jaxprs_in_params` drops the constants where a closed jaxpr is a class of its own.
+        for parameter in jax.tree.leaves([*eqn.params.values()]):
+            if isinstance(parameter, Jaxpr | ClosedJaxpr):
+                yield from _nested(parameter)
 
 
-def _constants(closed: Any) -> Iterator[Any]:
+def _constants(jaxpr: Any) -> list[Any]:
     """A jaxpr's text leaves them out, and StableHLO may take them as arguments."""
-    yield from closed.consts
-    for jaxpr in _nested(closed.jaxpr):
-        atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
-        yield from (atom.val for atom in atoms if isinstance(atom, Literal))
+    atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
+    return [*getattr(jaxpr, "consts", ()), *(x.val for x in atoms if isinstance(x, Literal))]
 
 
 def _contents(x: Any) -> str:

@@ -76,7 +76,7 @@ class Scripted(Job):
 
     def run(self):
         name, *arguments = self.action
-        result = self.target.function() if name == "call" else ACTIONS[name](*arguments)
+        result = ACTIONS[name](*arguments)
         return Outcome(verdict=self.verdict, device=str(os.getpid()), reason=str(result))
 
 

@@ -60,6 +60,11 @@ def test_an_add_that_does_not_sum_its_broadcast_operand_is_refuted(capsys):
     assert main([*shlex.split(broadcast["command"])[1:], "--jobs=1"]) == 1
 
 
+def test_an_adapters_verdict_is_not_reused(capsys):
+    assert [conform("tanh", "--case=0")[0] for _ in range(2)] == [0, 0]
+    assert "Reused" not in capsys.readouterr().out
+
+
 def test_what_the_adapter_lacks_is_unsupported_and_not_passed():
     status, records = conform("tanh", "transpose", "cos")
     assert status == 0

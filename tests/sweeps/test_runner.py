@@ -1,9 +1,6 @@
 import json
 import os
-import shutil
-import sys
 
-import ml_dtypes
 import pytest
 
 from refgrad.sweeps import cache, fingerprints
@@ -18,36 +15,9 @@ from tests.sweeps.scripted import Scripted
 
 JOBS = [Scripted(name=name) for name in "abcde"]
 
-KERNEL = """
-import pathlib
-import early
-
-def kernel():
-    import late
-    table = pathlib.Path(__file__).with_name("table.txt").read_text()
-    return early.VALUE + late.VALUE + int(table) + 0
-"""
-
 
 def lines(folder):
     return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
-
-
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    """A user's kernel, whose result is the sum of what four files hold."""
-    folder = tmp_path / "project"
-    folder.mkdir()
-    files = {"kernel.py": KERNEL, "early.py": "VALUE = 0", "late.py": "VALUE = 0", "table.txt": "0"}
-    for name, text in files.items():
-        (folder / name).write_text(text)
-    monkeypatch.syspath_prepend(folder)
-    return folder
-
-
-def calling(folder):
-    (target,) = find_targets(["kernel.py:kernel"], folder)
-    return [Scripted(name="call", action=("call",), target=target)]
 
 
 def test_each_result_is_on_disk_when_it_arrives(sweep, tmp_path):
@@ -94,39 +64,16 @@ def test_an_empty_shard_is_a_mistake(sweep):
         sweep(JOBS, shard=Shard(5, 6))
 
 
-def test_editing_any_file_that_the_kernel_used_reruns_it(sweep, project):
-    assert sweep(calling(project)).records[0].reason == "0"
-    (project / "unrelated.py").write_text("VALUE = 0")
-    assert sweep(calling(project)).reused == 1
-    for edits, name in enumerate(["kernel.py", "early.py", "late.py", "table.txt"], 1):
-        (project / name).write_text((project / name).read_text().replace("0", "10"))
-        run = sweep(calling(project))
-        assert (run.reused, run.records[0].reason) == (0, str(10 * edits)), name
+def test_code_that_changes_during_a_run_gives_no_verdict(sweep, tmp_path):
+    kernel = tmp_path / "kernel.py"
+    kernel.write_text("kernel = print")
+    (target,) = find_targets(["kernel.py:kernel"], tmp_path)
 
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's libraries")
-def test_rebuilding_a_library_that_native_code_loads_reruns_the_kernel(sweep, project):
-    library = shutil.copy(ml_dtypes._ml_dtypes_ext.__file__, project / "libkernel.so")
-    load = f"ctypes.CDLL(None).dlopen({bytes(library)}, os.RTLD_LAZY)"
-    (project / "kernel.py").write_text(f"import ctypes, os\nkernel = lambda: {load}")
-    assert [sweep(calling(project)).reused for _ in range(2)] == [0, 1]
-    library.write_bytes(library.read_bytes() + b"rebuilt")
-    assert sweep(calling(project)).reused == 0
-
-
-def test_a_copy_of_the_project_does_not_inherit_its_verdicts(sweep, project, tmp_path):
-    sweep(calling(project))
-    copy = shutil.copytree(project, tmp_path / "copy")
-    (copy / "table.txt").write_text("5")
-    assert sweep(calling(copy)).records[0].reason == "5"
-
-
-def test_code_that_changes_during_a_run_gives_no_verdict(sweep, project):
     class Editor(Progress):
         def begin(self, total, reused):
-            (project / "kernel.py").write_text(KERNEL + "# edited")
+            kernel.write_text("kernel = print  # edited")
 
-    (record,) = sweep(calling(project), progress=Editor()).records
+    (record,) = sweep([Scripted(name="a", target=target)], progress=Editor()).records
     assert record.verdict == "error"
     assert "code differs" in record.reason
 

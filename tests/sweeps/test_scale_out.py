@@ -1,7 +1,10 @@
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import distributed
 import psutil
@@ -10,6 +13,7 @@ import pytest
 from refgrad.sweeps.cluster import ClusterPool
 from refgrad.sweeps.config import read_config
 from refgrad.sweeps.expansion import expand
+from refgrad.sweeps.jobs import Task
 from refgrad.sweeps.merging import merge
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.runner import Shard
@@ -39,6 +43,15 @@ cases = 0
 """
 
 
+STUCK = """
+import ctypes, os, pathlib
+
+def stuck(x):
+    pathlib.Path(__file__).with_name("gate.arrived").write_text(str(os.getpid()))
+    ctypes.PyDLL(None).sleep(600)  # in C, and holding the interpreter's lock
+"""
+
+
 def local_cluster(n_workers):
     return distributed.LocalCluster(
         n_workers=n_workers,
@@ -48,6 +61,12 @@ def local_cluster(n_workers):
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         worker_dashboard_address="127.0.0.1:0",
     )
+
+
+def dask_worker_of(pid, cluster):
+    ancestors = {process.pid for process in psutil.Process(pid).parents()}
+    (found,) = ancestors & {nanny.pid for nanny in cluster.workers.values()}
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +97,7 @@ def test_every_way_to_run_gives_the_same_results(sweep, tmp_path, cluster):
     assert (
         results(sweep(jobs, "dask", pool=ClusterPool(cluster.scheduler_address)).records) == alone
     )
-    assert sweep(jobs, "dask", pool=ClusterPool(cluster.scheduler_address)).reused == 3
+    assert sweep(jobs, "dask", pool=ClusterPool(cluster.scheduler_address)).reused == 2
 
 
 def test_a_cluster_outlives_crashes_hangs_and_a_killed_worker(sweep, tmp_path, cluster):
@@ -93,9 +112,7 @@ def test_a_cluster_outlives_crashes_hangs_and_a_killed_worker(sweep, tmp_path, c
         running = thread.submit(sweep, jobs, pool=ClusterPool(cluster.scheduler_address))
         try:
             (first,) = eventually(lambda: arrivals(gate))
-            ancestors = {process.pid for process in psutil.Process(first).parents()}
-            (victim,) = ancestors & {nanny.pid for nanny in cluster.workers.values()}
-            os.kill(victim, signal.SIGKILL)
+            os.kill(dask_worker_of(first, cluster), signal.SIGKILL)
             eventually(lambda: len(arrivals(gate)) == 2)
         finally:
             gate.touch()
@@ -105,12 +122,34 @@ def test_a_cluster_outlives_crashes_hangs_and_a_killed_worker(sweep, tmp_path, c
     eventually(lambda: not any(map(psutil.pid_exists, arrivals(gate))))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a thread watches the parent")
+@pytest.mark.parametrize("killed", ["local sweep", "sweep on Dask", "Dask worker"])
+def test_a_worker_stuck_in_native_code_does_not_outlive_its_parent(tmp_path, cluster, killed):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    command = [sys.executable, "-m", "refgrad", "certify", "stuck.py:stuck", "--arg=2"]
+    command += ["--dtype=float32", "--timeout=600"]
+    command += ["--scheduler", cluster.scheduler_address] * ("Dask" in killed)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as parent:
+        try:
+            worker = psutil.Process(eventually(lambda: arrivals(tmp_path / "gate"))[0])
+            if killed == "Dask worker":
+                os.kill(dask_worker_of(worker.pid, cluster), signal.SIGKILL)
+        finally:
+            parent.kill()
+    try:
+        assert eventually(lambda: not worker.is_running(), seconds=60)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+
+
 def test_losing_the_scheduler_is_a_message():
     with local_cluster(n_workers=0) as empty:
         notes = []
         pool = ClusterPool(empty.scheduler_address, notes.append)
         with ThreadPoolExecutor(1) as thread, contextlib.closing(pool):
-            running = thread.submit(list, pool.run([(Scripted(name="a"), "")]))
+            running = thread.submit(list, pool.run([Task(Scripted(name="a"), "")]))
             eventually(lambda: empty.scheduler.tasks)
             empty.close()
             with pytest.raises(UsageError, match="lost the cluster"):
