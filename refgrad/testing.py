@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from absl import app, flags
 from absl.testing import absltest
 
 from refgrad.reports.text import visible
@@ -128,11 +129,13 @@ def main() -> None:
     shard = int(os.environ.get("TEST_SHARD_INDEX", "0"))
     with contextlib.closing(LocalPool(1, first_device=shard)) as pool:
         try:
+            app.define_help_flags()
+            flags.FLAGS(sys.argv)  # absltest would exit with 1 at a wrong option
             overrides = {"backend": options.backend} if options.backend else {}
             jobs = expand(read_config(options.config, overrides))
             for job in jobs:
                 pool.survey(job.backend)
-        except (UsageError, OSError) as error:
+        except (UsageError, OSError, flags.Error) as error:
             parser.exit(2, visible(f"refgrad: error: {error}\n"))
         except Exception:  # Python would exit with 1, as if a case had failed
             parser.exit(2, visible(traceback.format_exc()))

@@ -161,6 +161,23 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(launch, how):
     assert (second.returncode, stored()) == (0, ["certified"] * 3)
 
 
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_case_with_no_whole_digest_resumes_only_among_the_same_variables(
+    launch, monkeypatch, changed
+):
+    Path("gated.toml").write_text(f'{GATED}checks = "eager"')
+    first = launch("sweep gated.toml --out out --jobs 1")
+    eventually(lambda: arrivals("gate"))
+    eventually(stored)
+    first.kill()
+    first.wait()
+    Path("gate").touch()
+    if changed:
+        monkeypatch.setenv("FAST_KERNELS", "1")
+    out, _ = launch("sweep gated.toml --out out --jobs 1").communicate()
+    assert ("Ran 3 cases" if changed else "Ran 2 cases") in out
+
+
 def test_two_runs_on_one_folder_take_turns(launch):
     first = launch("sweep gated.toml --out out --jobs 1")
     eventually(lambda: arrivals("gate"))
@@ -222,6 +239,7 @@ def test_a_config_that_breaks_the_reader_is_status_2(refgrad):
         ("certify floor --dtype complex64", "no case is selected"),
         ("certify exp --case 99", "no case is selected"),
         ("certify exp --dim m", "is not NAME=VALUE"),
+        ("certify sin --arg '{shape=3, range=[0, 1e5]}' --dtype f16", "does not fit in float16"),
         ("certify exp --jobs 0", "not a positive whole number"),
         ("certify exp --scheduler nonsense://", "no Dask scheduler"),
         ("sweep smok --out out", "Did you mean 'smoke'?"),

@@ -96,6 +96,11 @@ def test_the_entry_point_gives_status_2_for_a_config_that_breaks_the_reader(conf
     assert entry_point(huge).returncode == 2
 
 
+def test_the_entry_point_gives_status_2_for_a_wrong_option(config):
+    result = entry_point(config, "--bogus")
+    assert result.returncode == 2 and "bogus" in result.stderr
+
+
 def test_the_entry_point_refuses_a_missing_backend(config):
     result = entry_point(config, "--backend", "tpu", JAX_PLATFORMS="cpu")
     assert result.returncode == 2

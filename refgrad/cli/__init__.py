@@ -47,10 +47,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _status(arguments)
-    except BrokenPipeError:
+    except OSError as error:  # nothing more can be printed
         for stream in (sys.stdout, sys.stderr):  # Python flushes them at exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        return 141
+        return 141 if isinstance(error, BrokenPipeError) else 2
 
 
 def _status(arguments: Sequence[str]) -> int:

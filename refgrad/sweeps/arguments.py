@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from refgrad.core import MASK, REALS, Case, Domain, Op, between
+from refgrad.core import INEXACT, MASK, REALS, Case, Domain, Op, between
 from refgrad.core.cases import Input
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.settings import DOMAINS, INTEGERS, Argument
@@ -59,7 +60,7 @@ def check_call(function: Any, case: Case) -> None:
         _bind(signature, case.args, case.kwargs)
 
 
-def check_sizes(case: Case) -> None:
+def check_sizes(case: Case, dtypes: Sequence[str]) -> None:
     sizes = case.sizes
     for x in case.inputs:
         if min(x.shape(sizes), default=0) < 0:
@@ -68,6 +69,15 @@ def check_sizes(case: Case) -> None:
             low, high = x.bounds(sizes)
             if low > high or (low == high and x.domain.name == "integers"):
                 raise UsageError(f"the range {list(x.domain.bounds)} is empty at {sizes}")
+            if x.domain.name == "between":
+                _check_finite(low, high, [x.dtype] if x.dtype in INEXACT else dtypes)
+
+
+def _check_finite(low: float, high: float, dtypes: Sequence[str]) -> None:
+    """Inputs that overflow would refute a sound rule."""
+    for dtype in dtypes:
+        if max(-low, high) > float(jnp.finfo(dtype).max):
+            raise UsageError(f"the range [{low:g}, {high:g}] does not fit in {dtype}")
 
 
 def _bind(

@@ -51,7 +51,7 @@ def _jobs(grid: _Grid, settings: Settings) -> Iterator[Certification]:
     seed = f"{settings.seed} {grid.job.target.name} {grid.case}"
     points = sizes.points(grid.choices, settings.samples, seed)
     for point in points:
-        check_sizes(grid.case.at(**point))
+        check_sizes(grid.case.at(**point), grid.dtypes)
     for dtype, point in itertools.product(grid.dtypes, points):
         yield replace(grid.job, dtype=dtype, sizes=point)
 
