@@ -51,35 +51,36 @@ class Looping(Walker):
         return [jnp.where(count < LONGEST, x, np.nan) if is_inexact(x) else x for x in end]
 
 
-def _reversible(turn: Callable[..., list], count: Any, *operands: list) -> list:
-    """`count` turns. The backward pass recomputes each turn's carry from the start."""
+def _reversible(step: Callable[..., list], count: Any, *operands: list) -> list:
+    """`count` steps. The backward pass recomputes each step's carry from the start."""
+    body = jax.make_jaxpr(step)(*operands)  # a custom rule must not close over traced values
 
-    def after(count: Any, tests: list, steps: list, start: list) -> list:
-        return lax.fori_loop(np.int32(0), count, lambda _, x: turn(tests, steps, x), start)
+    def turn(fixed: tuple[list, list], steps: list, carry: list) -> list:
+        return jax.core.eval_jaxpr(body, fixed[0], *fixed[1], *steps, *carry)
+
+    def after(count: Any, fixed: tuple[list, list], steps: list, start: list) -> list:
+        return lax.fori_loop(np.int32(0), count, lambda _, x: turn(fixed, steps, x), start)
 
     def backward(saved: tuple, cotangents: list) -> tuple:
-        count, tests, steps, _ = saved
+        count, fixed, steps, start = saved
 
         def undo(done: Any, state: tuple[list, list]) -> tuple[list, list]:
             d_steps, d_carry = state
-            floats, rebuild = partition((steps, after(count - 1 - done, *saved[1:])), is_inexact)
-            _, pull = jax.vjp(lambda xs: _floats(turn(tests, *rebuild(xs))), floats)
-            (pulled,) = pull(d_carry)
+            carry = after(count - 1 - done, fixed, steps, start)
+            floats, rebuild = partition((steps, carry), is_inexact)
+            (pulled,) = jax.vjp(lambda xs: _floats(turn(fixed, *rebuild(xs))), floats)[1](d_carry)
             return list(map(jnp.add, d_steps, pulled)), pulled[len(d_steps) :]
 
         affordable = count <= LONGEST_REVERSED
         state = list(map(jnp.zeros_like, _floats(steps))), _floats(cotangents)
         d_steps, d_start = lax.fori_loop(np.int32(0), count * affordable, undo, state)
         supply = (jnp.where(affordable, d, np.nan) for d in (*d_steps, *d_start))
-        return (
-            None,
-            None,
-            *([next(supply) if is_inexact(x) else None for x in xs] for xs in saved[2:]),
-        )
+        gradients = ([next(supply) if is_inexact(x) else None for x in xs] for xs in (steps, start))
+        return None, None, *gradients
 
     function = jax.custom_vjp(after)
     function.defvjp(lambda *args: (after(*args), args), backward)
-    return function(count, *operands)
+    return function(count, (list(body.consts), operands[0]), *operands[1:])
 
 
 def _floats(values: list) -> list:
