@@ -83,15 +83,16 @@ def gradcheck(fn: Callable, args: tuple) -> str:
     return "certified" if passed else "refuted"
 
 
-def score(checker: Callable[[Callable, tuple], str]) -> tuple[float, Counter]:
+def score(checker: Callable[[Callable, tuple], str]) -> tuple[np.ndarray, Counter]:
     warnings.simplefilter("ignore")
-    seconds, verdicts = 0.0, Counter()
+    seconds, verdicts = np.zeros(2), Counter()  # on the float32 rules, and on all
     for case in CASES:
         jax.config.update("jax_enable_x64", case.x64)
         fn, args = case.build()
         start = time.perf_counter()
         verdicts[case.sound, checker(fn, args)] += 1
-        seconds += time.perf_counter() - start
+        narrow = any(x.dtype.itemsize < 4 for x in partition(args, is_inexact)[0])
+        seconds += (time.perf_counter() - start) * np.array([not (narrow or case.x64), True])
     return seconds, verdicts
 
 
@@ -103,12 +104,13 @@ def main() -> None:
     print(f"jax {jax.__version__}: {len(CASES) - sound} faulty rules, {sound} sound ones")
     for checker in dict.fromkeys(turns):
         seconds, verdicts = min(
-            (s for c, s in zip(turns, scores) if c is checker), key=lambda s: s[0]
+            (s for c, s in zip(turns, scores) if c is checker), key=lambda s: s[0][1]
         )
         undecided = verdicts[True, "inconclusive"] + verdicts[False, "inconclusive"]
         print(
             f"{checker.__name__:12} {verdicts[False, 'refuted']} caught, "
-            f"{verdicts[True, 'refuted']} false alarms, {undecided} inconclusive, {seconds:.1f} s"
+            f"{verdicts[True, 'refuted']} false alarms, {undecided} inconclusive, "
+            f"{seconds[0]:.1f} s in float32, {seconds[1]:.1f} s in all"
         )
 
 

@@ -98,18 +98,18 @@ class Trial:
         steps[np.isinf(steps)] = 0
         return steps
 
-    def direction(self) -> Vector:
+    def direction(self, rng: np.random.Generator | None = None) -> Vector:
         """A random move of every input by about its own size."""
         steps = self.steps
-        return np.multiply(steps, self.signed(steps.size), out=steps)
+        return np.multiply(steps, self.signed(steps.size, rng=rng), out=steps)
 
     def moved(self, direction: Vector, step: float) -> Vector:
         x = np.multiply(direction, step, out=aligned(self.x.size))
         return np.add(x, self.x, out=x)
 
-    def signed(self, *shape: int) -> np.ndarray:
+    def signed(self, *shape: int, rng: np.random.Generator | None = None) -> np.ndarray:
         """Random numbers of either sign, of magnitude 1/2 to 3/2: none hides what it multiplies."""
-        uniform = self.rng.random(shape, np.float32)
+        uniform = (rng or self.rng).random(shape, np.float32)
         uniform *= 2
         uniform -= 1
         uniform += np.copysign(np.float32(0.5), uniform)

@@ -11,140 +11,126 @@ from itertools import chain
 import jax.numpy as jnp
 import numpy as np
 
-from refgrad.certifier.checks.agreement import apart, unsteadiness, usual_rounding
+from refgrad.certifier.checks.agreement import Allowance, apart, reordering, usual_rounding
 from refgrad.certifier.findings import witness
 from refgrad.certifier.findings.certificate import Certificate, Finding
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
-from refgrad.certifier.tracing.measures import blockwise
 from refgrad.certifier.trial import Trial
 
 type Pull = Callable[[Vectors], Vectors]
 type Findings = tuple[Finding, ...]
 
+SCALED = (
+    "scaling that by {:.3g} does not scale the gradient alike. Look for clipping, a threshold, or a "
+    "cast to a narrow dtype"
+)
+SPLIT = (
+    "split in two, one part with {}, its gradients do not add up. Look for work that is skipped, "
+    "or for a test or a scale that depends on the cotangent"
+)
+UNEVEN = (
+    "where some of it is {:.3g} times smaller than the rest, that part's gradient is lost. Look "
+    "for quantising, or a threshold relative to the largest"
+)
+
 
 def check(trial: Trial) -> Certificate:
     probe = _Probe(trial)
-    return Certificate(next(filter(None, chain(probe.scaled(), probe.split(), probe.uneven())), ()))
+    found = chain(probe.scaled(), probe.scaled_formula(), probe.split(), probe.uneven())
+    return Certificate(next(filter(None, found), ()))
 
 
 class _Probe:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.g = trial, trial.cotangents[0]
-        self.whole = trial.rule(trial.cotangents[:1])[0]
+        (self.whole,) = trial.rule(self.g[None])
+        self.usual = usual_rounding(trial, self.whole)
         self.iterates = trial.subject.backward_has_solver
-        share = tol.SOLVER_ERROR if self.iterates else 0.0
-        self.solver_error = trial.inputs.spread(lambda x: share * largest(self.whole[x.span]))
         self.headroom = _headroom(trial, self.whole)
+        self.orders = (
+            (tol.SOLVER_SCALE,) * 2 if self.iterates else (tol.LARGEST_SCALE, tol.SMALLEST_SCALE)
+        )
 
     def scaled(self) -> Iterator[Findings]:
         """Powers of two commute with rounding, so only the range of the dtypes limits this."""
-        trial = self.trial
-        furthest = (
-            (tol.SOLVER_SCALE,) * 2 if self.iterates else (tol.LARGEST_SCALE, tol.SMALLEST_SCALE)
-        )
-        for sign, orders in zip((1, -1), furthest):
-            factor = sign * 2.0 ** (sign * min(orders, self.headroom))
-            underflow = trial.inputs.spread(lambda x: tol.floor(x.dtype)) / min(1, abs(factor))
-            allowed = usual_rounding(trial, self.whole) + np.sqrt(trial.outputs.size) * underflow
-            yield self._scaled(trial.rule, self.whole, factor, allowed)
-        # The formula can be taken further: as far as the cotangent itself can go.
-        if self.headroom < max(furthest) and (formula := trial.doubles.formula):
-            pull = partial(trial.pull, formula)
-            (whole,) = pull(self.g[None])
-            for sign, orders, room in zip((1, -1), furthest, _range(trial, whole)):
-                factor = sign * 2.0 ** (sign * min(orders, room))
-                yield self._scaled(pull, whole, factor, usual_rounding(trial, self.whole))
+        up, down = (min(orders, self.headroom) for orders in self.orders)
+        for factor in (2.0**up, -(2.0**-down)):
+            got = self.trial.rule(factor * self.g[None])[0] / factor
+            wrong = self._apart(got, self.whole, self.usual, self._underflow(abs(factor)))
+            if wrong.any() and self.trial.subject.device.platform != "cpu":
+                wrong &= self._apart(got, self.whole, self.usual, reordering(self.trial))
+            yield self._findings(wrong, got, self.whole, SCALED.format(factor))
 
-    def _scaled(self, pull: Pull, whole: Vector, factor: float, allowed: Vector) -> Findings:
-        got = pull(factor * self.g[None])[0] / factor
-        wrong = apart(got, whole, allowed + self.solver_error)
-        if wrong.any() and self.trial.subject.device.platform != "cpu":
-            wrong = apart(got, whole, allowed + self.solver_error + unsteadiness(self.trial))
-        cause = (
-            f"scaling that by {factor:.3g} does not scale the gradient alike. Look for clipping, a "
-            "threshold, or a cast to a narrow dtype"
-        )
-        return self._findings(wrong, got, whole, cause)
+    def scaled_formula(self) -> Iterator[Findings]:
+        """Where the dtypes cut that short, the formula goes as far as the cotangent itself can."""
+        trial = self.trial
+        if self.headroom >= max(self.orders) or not (formula := trial.doubles.formula):
+            return
+        (whole,) = trial.pull(formula, self.g[None])
+        up, down = map(min, self.orders, _range(trial, whole))
+        for factor in (2.0**up, -(2.0**-down)):
+            got = trial.pull(formula, factor * self.g[None])[0] / factor
+            wrong = self._apart(got, whole, self.usual)
+            yield self._findings(wrong, got, whole, SCALED.format(factor))
 
     def split(self) -> Iterator[Findings]:
         """The gradients under two parts of a cotangent add up to that under the whole."""
+        g, positive = self.g, self.trial.cotangents[-1]
+        yield self._split("exact zeros", g * (self.trial.signed(g.size) > 0), g)
+        yield self._split("zero rows", g * self._rows(), g)
+        yield self._split("one sign", g * (g > 0), g)
+        yield self._split("a single element", g * self._one_hot(), g)
+        yield self._split("all ones", np.sign(positive), positive)
+
+    def _split(self, kind: str, part: Vector, whole: Vector) -> Findings:
         trial = self.trial
-        for kind, part, whole in self._parts():
-            got, expected = _sum_and_whole(trial.rule, part, whole)
-            fine = trial.inputs.spread(
-                lambda x, rows=expected: (
-                    tol.array_ulps(min(x.eps, tol.EPS32)) * largest(rows[x.span])
-                )
+        got = _sum(trial.rule, part, whole)
+        expected = self.whole if whole is self.g else trial.rule(whole[None])[0]
+        sizes = {x: largest(expected[x.span]) for x in trial.inputs}
+        wrong = self._apart(
+            got, expected, lambda x: tol.array_ulps(min(x.eps, tol.EPS32)) * sizes[x]
+        )
+        if not wrong.any():
+            return ()
+        if trial.subject.function.coarsest > tol.EPS64 and (formula := trial.doubles.formula):
+            rounded = {x: largest((got - expected)[x.span]) for x in trial.inputs}
+            spoilt = np.isnan(got)
+            got = _sum(partial(trial.pull, formula), part, whole)
+            (expected,) = trial.pull(formula, whole[None])
+            got[spoilt] = np.nan
+            wrong = self._apart(
+                got,
+                expected,
+                lambda x: tol.formula_slack(trial.coarsest(x)) * largest(expected[x.span]),
+                lambda x: tol.AGREEMENT * rounded[x],  # mere rounding shrinks in float64
             )
-            if not apart(got, expected, fine).any():
-                continue
-            rounded, formula = got - expected, trial.doubles.formula
-            if formula and trial.subject.function.coarsest > tol.EPS64:
-                nan = np.isnan(got)
-                got, expected = _sum_and_whole(partial(trial.pull, formula), part, whole)
-                got[nan] = np.nan
-                # Where the gradient is nothing but rounding, float64 shrinks the discrepancy.
-                allowed = trial.inputs.spread(
-                    lambda x, rows=expected, rounded=rounded: max(
-                        tol.formula_slack(trial.coarsest(x)) * largest(rows[x.span]),
-                        tol.AGREEMENT * largest(rounded[x.span]),
-                    )
-                )
-            else:
-                allowed = tol.SAFETY * usual_rounding(trial, expected) + unsteadiness(trial)
-            wrong = apart(got, expected, allowed + self.solver_error) & np.isfinite(self.whole)
-            cause = (
-                f"split in two, one part with {kind}, its gradients do not add up. Look for work "
-                "that is skipped, or for a test or a scale that depends on the cotangent"
-            )
-            yield self._findings(wrong, got, expected, cause)
+        else:
+            usual = usual_rounding(trial, expected)
+            wrong = self._apart(got, expected, usual, usual, reordering(trial))
+        return self._findings(wrong & np.isfinite(self.whole), got, expected, SPLIT.format(kind))
 
     def uneven(self) -> Iterator[Findings]:
         """An element that only the small part of a cotangent reaches does not feel the large."""
-        trial, small = self.trial, 2.0 ** -min(tol.UNEVEN, self.headroom)
         for mask in (self._rows(), self._one_hot()):
-            large, rest = self.g * mask, self.g * ~mask
-            untouched = trial.rule(large[None])[0] == 0
-            (expected,) = trial.rule(rest[None])
-            got = trial.rule((large + small * rest)[None])[0] / small
-            wrong = untouched & self._far(got, expected, small)
-            if wrong.any() and (double := trial.doubles.formula or trial.doubles.oracle):
-                # Both the zero and the expected value could be accidents of rounding.
-                felt, exact = trial.pull(double, np.array([large, rest]))
-                wrong &= (felt == 0) & ~self._far(expected, exact, tol.ULPS)
-            cause = (
-                f"where some of it is {1 / small:.3g} times smaller than the rest, that part's "
-                "gradient is lost. Look for quantising, or a threshold relative to the largest"
+            yield self._uneven(
+                self.g * mask, self.g * ~mask, 2.0 ** -min(tol.UNEVEN, self.headroom)
             )
-            yield self._findings(wrong, got, expected, cause)
 
-    def _far(self, got: Vector, expected: Vector, scale: float) -> Vector:
-        inputs = self.trial.inputs
-        share = inputs.spread(
-            lambda x: max(tol.GROSS, tol.ULPS * self.trial.coarsest(x)) / max(1, scale)
-        )
-        least = usual_rounding(self.trial, expected) + self.solver_error
-        least = least + inputs.spread(
-            lambda x: np.sqrt(self.g.size) * tol.floor(x.dtype) / min(1, scale)
-        )
-        return blockwise(
-            lambda a, b, share, least: (
-                np.isfinite(b) & ~(np.abs(a - b) <= share * np.abs(b) + least)
-            ),
-            got,
-            expected,
-            share,
-            least,
-        )
-
-    def _parts(self) -> Iterator[tuple[str, Vector, Vector]]:
-        g, positive = self.g, self.trial.cotangents[-1]
-        yield "exact zeros", g * (self.trial.signed(g.size) > 0), g
-        yield "zero rows", g * self._rows(), g
-        yield "one sign", g * (g > 0), g
-        yield "a single element", g * self._one_hot(), g
-        yield "all ones", np.sign(positive), positive
+    def _uneven(self, large: Vector, rest: Vector, small: float) -> Findings:
+        trial = self.trial
+        wrong = trial.rule(large[None])[0] == 0
+        (expected,) = trial.rule(rest[None])
+        got = trial.rule((large + small * rest)[None])[0] / small
+        wrong &= self._apart(got, expected, usual_rounding(trial, expected), self._underflow(small))
+        if wrong.any():
+            coarse = max(tol.GROSS, tol.ULPS * trial.subject.function.coarsest)
+            wrong &= ~(np.abs(got - expected) <= coarse * np.abs(expected))
+        if wrong.any() and (double := trial.doubles.formula or trial.doubles.oracle):
+            # Both the zero and the expected value could be accidents of rounding.
+            felt, exact = trial.pull(double, np.array([large, rest]))
+            wrong &= (felt == 0) & (np.abs(expected - exact) <= tol.GROSS * np.abs(exact))
+        return self._findings(wrong, got, expected, UNEVEN.format(1 / small))
 
     def _rows(self) -> Vector:
         """The first half of each result along its first axis that is long enough, as padding is."""
@@ -156,19 +142,27 @@ class _Probe:
         return np.concatenate([np.zeros(0, bool), *map(kept, self.trial.outputs)])
 
     def _one_hot(self) -> Vector:
-        mask, live = np.zeros(self.g.size, bool), np.flatnonzero(self.g[:: 1 + self.g.size // 1000])
-        mask[self.trial.rng.permutation(live)[:1] * (1 + self.g.size // 1000)] = True
-        return mask
+        return np.arange(self.g.size, dtype=np.int32) == self.trial.rng.integers(self.g.size or 1)
+
+    def _underflow(self, factor: float) -> Allowance:
+        """What the terms of a sum lose to underflow under so small a cotangent, once scaled back."""
+        return lambda leaf: np.sqrt(self.g.size) * tol.floor(leaf.dtype) / min(1, factor)
+
+    def _apart(self, got: Vector, expected: Vector, *allowances: Allowance) -> Vector:
+        def solver(leaf: Leaf) -> float:
+            return tol.SOLVER_ERROR * largest(self.whole[leaf.span]) if self.iterates else 0.0
+
+        return apart(self.trial.inputs, got, expected, solver, *allowances)
 
     def _findings(self, wrong: Vector, got: Vector, expected: Vector, cause: str) -> Findings:
         cause = f"not linear in the cotangent: {cause}"
         return tuple(witness.findings("linearity", self.trial.inputs, wrong, got, expected, cause))
 
 
-def _sum_and_whole(pull: Pull, part: Vector, whole: Vector) -> tuple[Vector, Vector]:
+def _sum(pull: Pull, part: Vector, whole: Vector) -> Vector:
     (total,) = pull(part[None])
     total += pull((whole - part)[None])[0]
-    return total, pull(whole[None])[0]
+    return total
 
 
 def _headroom(trial: Trial, gradient: Vector) -> int:

@@ -28,10 +28,7 @@ def opinions(turn: Turn, truth: Truth, ruling: Ruling, row: int, offset: int) ->
         said[AUTODIFF] = trial.pull(turn.doubles.oracle, turn.cotangents[row, None])[
             0, position
         ].item()
-    for careful in (False, True):
-        slope = _slope(turn, row, position, expected, careful)
-        if not slope.contradicts(expected, tol.AGREEMENT * abs(expected)).any():
-            break
+    slope = _slope(turn, row, position, expected)
     if slope.error[0] < max(abs(slope.value[0]), abs(got), slope.gap[0]):
         said[DIFFERENCES] = f"{slope.value[0]:.8g} ± {slope.bound[0]:.1g}"
     if abs(got - claim) > tol.GROSS * abs(claim - expected):  # rounding blurs the fault
@@ -39,11 +36,17 @@ def opinions(turn: Turn, truth: Truth, ruling: Ruling, row: int, offset: int) ->
     return said
 
 
-def _slope(turn: Turn, row: int, position: int, expected: float, careful: bool) -> Slope:
-    trial, direction = turn.trial, turn.trial.steps
-    unit = direction[position] or 1.0
-    direction[:] = 0
-    direction[position] = unit
-    differences = Differences(trial, turn.cotangents[row, None], careful)
-    wanted = tol.AGREEMENT * abs(expected) * unit
-    return Slope(*differences.slope(direction, np.array([expected * unit]), wanted).fields / unit)
+def _slope(turn: Turn, row: int, position: int, expected: float) -> Slope:
+    """The cheapest measurement that agrees with what is expected, or else the most careful."""
+    trial, cotangent = turn.trial, turn.cotangents[row, None]
+    direction = np.zeros(trial.inputs.size)
+    unit = direction[position] = trial.steps[position] or 1.0
+    claim, wanted = np.array([expected * unit]), tol.AGREEMENT * abs(expected) * unit
+    differences = Differences(trial, cotangent)
+    fine, coarse = (differences.quotient(direction, n * tol.QUICK_STEP) for n in (1, 2))
+    if max(abs(fine - claim), abs(coarse - claim)) < wanted:
+        return Slope(fine / unit, np.array([wanted / unit]), np.zeros(1))
+    slope = differences.slope(direction, claim, wanted)
+    if slope.contradicts(claim, wanted).any():
+        slope = Differences(trial, cotangent, careful=True).slope(direction, claim, wanted)
+    return Slope(*slope.fields / unit)

@@ -11,7 +11,7 @@ from refgrad.certifier.oracles.differences import Differences
 from refgrad.certifier.oracles.turn import Turn, differs
 from refgrad.certifier.tracing.doubles import Double
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
-from refgrad.certifier.tracing.measures import blockwise, dot, scale_of, spread
+from refgrad.certifier.tracing.measures import blockwise, distance, dot, scale_of, spread
 from refgrad.certifier.trial import Trial
 
 
@@ -42,16 +42,10 @@ def consult(turn: Turn, thorough: bool = False) -> Truth:
         return _blind(turn, oracle.reason)
     centre = trial.pull(oracle, turn.cotangents)
     vouched = _quickly_confirmed(turn, centre)
-    if vouched and not thorough and _is_steady(turn, oracle, centre):
-        slacks = {leaf: tol.formula_slack(leaf.eps) for leaf in trial.inputs}
-        if not any(
-            differs(leaf, turn.got[:, leaf.span], centre[:, leaf.span]).any()
-            and differs(leaf, turn.claim[:, leaf.span], centre[:, leaf.span], slack).any()
-            for leaf, slack in slacks.items()
-        ):
-            return Truth(centre, np.zeros(trial.inputs.size, bool), vouched=True)
+    if vouched and not thorough and _needs_no_survey(turn, oracle, centre):
+        return Truth(centre, np.zeros(trial.inputs.size, bool), vouched=True)
 
-    apart, hull = kinks.survey(turn, oracle, centre, vouched)
+    apart, hull = kinks.survey(turn, oracle, centre)
     kinked = hull.kinked if hull else np.zeros_like(apart)
     blind = (np.isnan(centre).any(0) | apart) & ~kinked
     if not vouched:
@@ -69,17 +63,36 @@ def _blind(turn: Turn, why: str) -> Truth:
     return Truth(np.broadcast_to(np.nan, (len(turn.cotangents), size)), np.ones(size, bool), why)
 
 
-def _is_steady(turn: Turn, oracle: Double, centre: Vectors) -> bool:
-    """Whether a nudge leaves every element as it is. A guard such as `x == 0` misleads autodiff
-    at one point alone, perhaps in an element that is too small for finite differences to see."""
-    trial = turn.trial
-    nudged = trial.pull(oracle, turn.cotangents[:1], trial.moved(trial.direction(), tol.NUDGE))
+def _needs_no_survey(turn: Turn, oracle: Double, centre: Vectors) -> bool:
+    """Whether autodiff is the limit from one side and the rule agrees, or is so from both."""
+    trial, seed = turn.trial, int(turn.trial.rng.integers(2**32))
+    if not _is_limit(turn, oracle, centre, seed, tol.NUDGE):
+        return False
+    if not any(differs(x, turn.got[:, x.span], centre[:, x.span]).any() for x in trial.inputs):
+        return True
+    finer = any(leaf.eps < tol.EPS32 for leaf in trial.inputs)  # than the jumps that this sees
+    return not finer and _is_limit(turn, oracle, centre, seed, -tol.NUDGE)
 
-    def jumps(nudged: Vectors, centre: Vectors, top: Vector) -> Vector:
-        allowed = np.minimum(tol.array_ulps(tol.EPS32) * top, tol.GROSS * scale_of(centre))
-        return ~(np.abs(nudged[0] - centre[0]) <= allowed)
 
-    return not blockwise(jumps, nudged, centre, trial.inputs.largest(centre)).any()
+def _is_limit(turn: Turn, oracle: Double, centre: Vectors, seed: int, step: float) -> bool:
+    """Whether no element jumps on a nudge. A guard such as `x == 0` misleads autodiff at one
+    point alone, perhaps in an element that is too small for finite differences to see."""
+    trial, change = turn.trial, tol.array_ulps(tol.EPS32)
+
+    def nudged(step: float) -> Vectors:
+        x = trial.moved(trial.direction(np.random.default_rng(seed)), step)
+        return trial.pull(oracle, turn.cotangents[:1], x)
+
+    near = nudged(step)
+    jump = distance(near, centre[:1])
+    if not all(np.all(jump[x.span] <= change * largest(centre[:, x.span])) for x in trial.inputs):
+        return False
+    small = np.flatnonzero(blockwise(lambda d, rows: d > tol.GROSS * scale_of(rows), jump, centre))
+    jump, near = jump[small], near[0, small]
+    # A slope that merely grows from 0 goes on growing.
+    return not small.size or bool(
+        np.all(jump <= tol.ESTIMATE_SAFETY * np.abs(nudged(2 * step)[0, small] - near))
+    )
 
 
 def _directions(trial: Trial, moving: Vector | bool = True) -> Iterator[Vector]:

@@ -69,9 +69,10 @@ class _Search:
             few = elements.sum() <= tol.EVERY_COORDINATE
             pending = usable if few else usable[~self.resolved[usable]]
             for position in pending if pending.size <= tol.COORDINATE_BUDGET else ():
-                self.coordinate(position)
-        if self.wrong.any():  # a few more elements show what kind of fault it is
-            for position in self.trial.rng.permutation(usable)[: tol.EVERY_COORDINATE]:
+                if not self.wrong.any():
+                    self.coordinate(position)
+        if self.wrong.any() and self.differences.careful:  # more show what kind of fault it is
+            for position in self.trial.rng.permutation(usable)[: tol.WITNESSES]:
                 self.coordinate(position)
         # Beside elements that autodiff judges, or with no slope at all, no factor is in question.
         whole = (elements | fixed).all() and self.scale

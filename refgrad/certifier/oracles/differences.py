@@ -75,7 +75,7 @@ class Differences:
     def rounding(self) -> Vector:
         """The error of one evaluation."""
         least, double = self.eps * self.outputs_scale, self.trial.doubles.truth
-        if not (self.careful and double):
+        if not (self.careful and double and self.eps == tol.EPS64):
             return least
         inside = np.where(self.dead, 0.0, noise.amplification(self.trial, double, None))
         return np.maximum(least, tol.EPS64 / tol.SAFETY * self._combined(inside))

@@ -27,9 +27,7 @@ class Hull:
     unsampled: Vector  # where the rule is outside the samples, but the ties are too wide to say
 
 
-def survey(
-    turn: Turn, oracle: Double, centre: Vectors, vouched: bool
-) -> tuple[Vector, Hull | None]:
+def survey(turn: Turn, oracle: Double, centre: Vectors) -> tuple[Vector, Hull | None]:
     """Where autodiff differs from its own limits on both sides, and the hull if there are kinks."""
     trial, around = turn.trial, _Surroundings(turn, oracle)
     direction = trial.direction()
@@ -37,6 +35,7 @@ def survey(
     # Two nudges along one ray stay in one smooth piece, so their difference has no jump in it.
     drift = scale_of(around.nudged(direction, FIRST) - ahead)
     del direction
+    blur = max(largest(drift) / tol.AGREEMENT, tol.AGREEMENT * largest(centre))
     scale = blockwise(lambda *rows: scale_of(np.concatenate(rows)), centre, ahead, behind)
     drift = np.minimum(tol.ESTIMATE_SAFETY * drift, tol.GROSS * trial.inputs.largest(scale))
     margin = around.slack(scale) + drift
@@ -50,7 +49,7 @@ def survey(
     apart = beyond(centre, ahead) & beyond(centre, behind)
     if (odd := jumps | apart).any():
         size = scale_of(np.concatenate([ahead - behind, ahead - centre[:1]])[:, odd])
-        if not vouched or size.min() < tol.AGREEMENT * largest(centre):  # it may be rounding
+        if size.min() < blur:  # it may be rounding
             margin = margin + tol.ESTIMATE_SAFETY * tol.ULPS * tol.EPS64 * turn.oracle_amplification
             jumps, apart = (
                 beyond(ahead, behind),

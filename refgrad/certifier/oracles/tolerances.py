@@ -59,6 +59,7 @@ SAMPLES = 12  # of each kind of simulated error
 DIRECTIONS = 8  # arrays that finite differences move one at a time; more than that move in groups
 EVERY_COORDINATE = 32  # elements of an array, up to which each is moved alone
 COORDINATE_BUDGET = 256  # how many elements of a larger array may be
+WITNESSES = 8  # elements that are moved alone once a rule is known to be wrong
 AIMED = 24  # kinked elements that get samples of their own
 WINDOW = 64  # kinked elements that are examined jointly
 RIVALS = 8  # kinked elements whose rivals are sought, and random directions that test convexity

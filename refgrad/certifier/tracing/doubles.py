@@ -27,6 +27,7 @@ from refgrad.certifier.tracing.widening import (
 from refgrad.core.dtypes import is_inexact
 
 SMALL = 2**16  # elements, below which a program's compile time outweighs its run time
+HUGE = 2**22  # elements, above which results that nobody asked for cost too much memory
 QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 
 
@@ -73,13 +74,13 @@ class Double:
 
 
 class Reversed(Double):
-    """Autodiff of an opened function: its values if the problem is small, then its gradients."""
+    """Autodiff of an opened function: its values unless the problem is huge, then its gradients."""
 
     def _exact(self, constants: list, *args: list) -> list:
         values, gradients = with_pullback(
             lambda variables, others: self._run(Differentiable, constants, variables, others)
         )(*args)
-        return [*values, *gradients] if self.doubles.small else gradients
+        return gradients if self.doubles.size > HUGE else [*values, *gradients]
 
     def _noisy(self, noise: Noise, constants: list, *args: list) -> list:
         jaxpr = self.exact.jaxpr
@@ -91,7 +92,7 @@ class Doubles:
 
     def __init__(self, subject: Subject, as_run: Doubles | None = None) -> None:
         self.subject, self.as_run, self.run_on = subject, as_run or self, as_run is not None
-        self.small = subject.inputs.size + subject.outputs.size < SMALL
+        self.size = subject.inputs.size + subject.outputs.size
         self._values: dict[Traced, Double | Hidden] = {}
 
     @cached_property
@@ -106,7 +107,7 @@ class Doubles:
     @cached_property
     def truth(self) -> Double | Hidden:
         """The true function's values, by the program that is compiled anyway."""
-        return (self.small and self.oracle) or self.values(self.subject.truth)
+        return (self.size <= HUGE and self.oracle) or self.values(self.subject.truth)
 
     @cached_property
     def oracle(self) -> Double | Hidden:
@@ -162,7 +163,7 @@ class Doubles:
 
     def compiled(self, function: Callable[..., list], *leading: Any) -> Program:
         args = (*leading, *self._types(wide))
-        return Program(function, args, devices.on_host, QUICK_TO_COMPILE if self.small else None)
+        return Program(function, args, devices.on_host, QUICK_TO_COMPILE if self.size < SMALL else None)
 
     def _types(self, dtype: Callable[[Any], Any]) -> Sequence[list]:
         inputs, (_, constants, cotangents) = self.subject.inputs, self.subject.pullback_example

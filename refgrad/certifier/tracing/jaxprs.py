@@ -16,7 +16,7 @@ EXACT = {
     "neg", "pad", "real", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min",
     "reshape", "rev", "round", "scan", "scatter", "scatter-max", "scatter-min", "select_n", "sign",
     "slice", "sort", "split", "squeeze", "stack", "stop_gradient", "tile", "top_k", "transpose",
-    "unstack", "while", *CALLS,
+    "unstack", "while", "optimization_barrier", *CALLS,
 }  # fmt: skip
 CASTS = {"convert_element_type", "reduce_precision"}
 

@@ -25,7 +25,7 @@ WITH_A_PLAIN_BODY = {"custom_linear_solve", "reduce", "reduce_window", "select_a
 PASSIVE = {
     "debug_barrier_p", "debug_callback", "debug_print", "delay", "device_put", "dma_wait",
     "free_ref", "layout_constraint", "max_contiguous", "multiple_of", "name",
-    "optimization_barrier", "pvary", "reshard", "semaphore_signal", "semaphore_wait",
+    "pvary", "reshard", "semaphore_signal", "semaphore_wait",
     "sharding_constraint", "trace_value",
 }  # fmt: skip
 SHARDINGS = {"sharding", "out_sharding"}

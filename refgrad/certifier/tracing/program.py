@@ -27,8 +27,8 @@ class Program:
         context: Context,
         compiler_options: dict[str, Any] | None = None,
     ) -> None:
-        self.context = context
         with context():
+            self.x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
             traced = jax.jit(function).trace(*args)
             lowered = traced.lower()
         self.jaxpr: Jaxpr = traced.jaxpr
@@ -37,7 +37,7 @@ class Program:
         pool.shutdown(wait=False)
 
     def __call__(self, *args: Any) -> Any:
-        with self.context():
+        with jax.enable_x64(self.x64):
             return jax.block_until_ready(self.compiled.result()(*args))
 
 
@@ -55,10 +55,11 @@ class UsersProgram:
         self.jaxpr = self.program.jaxpr if self.program else None
 
     def __call__(self, *args: Any) -> Any:
-        with users_code(), self.context():
+        with users_code():
             if self.program:
                 return self.program(*args)
-            return jax.block_until_ready(self.function(*jax.tree.map(jnp.asarray, args)))
+            with self.context():
+                return jax.block_until_ready(self.function(*jax.tree.map(jnp.asarray, args)))
 
 
 def with_pullback(function: Flat) -> Callable[..., tuple[list, list]]:
