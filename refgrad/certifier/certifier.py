@@ -24,7 +24,7 @@ from refgrad.certifier.checks import (
 from refgrad.certifier.findings.certificate import Certificate, Finding
 from refgrad.certifier.tracing.devices import describe, unguarded
 from refgrad.certifier.tracing.doubles import Doubles
-from refgrad.certifier.tracing.failures import Raised
+from refgrad.certifier.tracing.failures import Hidden, Raised
 from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
 
@@ -115,9 +115,9 @@ def _guarded(name: str, check: Check, trial: Trial) -> Certificate:
 
 def _hidden(trial: Trial) -> Iterator[str]:
     subject, oracle = trial.subject, trial.doubles.oracle
-    if not oracle:
+    if isinstance(oracle, Hidden):
         yield f"the {subject.truth.role} from autodiff, as {oracle.reason}"
-    if not (rule := subject.opened_rule):
+    if isinstance(rule := subject.opened_rule, Hidden):
         yield f"the rule's formula, as {rule.reason}"
 
 

@@ -122,7 +122,7 @@ class Trial:
 
     @cached_property
     def cotangents(self) -> Vectors:
-        """Non-uniform cotangents, signed but for the last. A result that is not finite gets none."""
+        """Non-uniform cotangents, signed but for the last. A NaN or infinite result gets none."""
         large = max(self.inputs.size, self.outputs.size) > tol.LARGE
         dead = self.actual_nans | ~np.isfinite(self.true_values())
         rows = np.asarray(self.signed(2 if large else 4, self.outputs.size), self.outputs.compact)

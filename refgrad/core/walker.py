@@ -47,8 +47,10 @@ class Walker:
     """Calls are inlined, and a custom rule gives way to its primal."""
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
-        constants = map(self.constant, getattr(jaxpr, "consts", ()))
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
+        """`args` may include the values of the jaxpr's constants, as `run_scoped`'s do."""
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        constants = map(self.constant, jaxpr.consts[: len(variables) - len(args)])
+        values = dict(zip(variables, [*constants, *args], strict=True))
 
         def read(var: Any) -> Any:
             return self.constant(value_of(var)) if isinstance(var, Literal) else values[var]

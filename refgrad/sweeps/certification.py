@@ -1,6 +1,5 @@
 """The job of certifying a gradient rule on one case."""
 
-import inspect
 import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +11,10 @@ from typing import Any
 import jax
 
 from refgrad import certifier
-from refgrad.core import Case, Op, Rule
+from refgrad.certifier.cases import positional
+from refgrad.core import Case, Rule
 from refgrad.core.cases import Input, Size
 from refgrad.core.dtypes import is_inexact, needs_x64
-from refgrad.core.op import Role
 from refgrad.core.partition import partition
 from refgrad.sweeps.arguments import described, with_options
 from refgrad.sweeps.fingerprints import digest
@@ -136,8 +135,8 @@ class Certification(Job):
     def _call(self) -> _Call:
         args, kwargs = self.case().draw(self.dtype, self.seed)
         if rule := self._own_rule:
-            function, operands = _on_operands(rule.op, rule.function, args, kwargs)
-            forward, _ = _on_operands(rule.op, rule.op.forward, args, kwargs)
+            function, operands = positional(rule.op, rule.function, args, kwargs)
+            forward, _ = positional(rule.op, rule.op.forward, args, kwargs)
             every = range(len(operands))
             return _Call(function, operands, every, needs_x64(self.dtype), forwards=[forward])
         arrays = (*args, *(x for x in kwargs.values() if _floats(x)))
@@ -181,20 +180,6 @@ class Certification(Job):
 
 def _floats(tree: Any) -> list[Any]:
     return partition(tree, is_inexact)[0]
-
-
-def _on_operands(
-    op: Op, function: Callable[..., Any], args: tuple, kwargs: dict
-) -> tuple[Callable[..., Any], tuple]:
-    """`function` with the op's options bound, as `certify_case` calls it, and its operands."""
-    given = op.signature.bind(*args, **kwargs).arguments
-    names = [name for name in given if op.roles[name] is not Role.OPTION]
-
-    def call(*operands: Any) -> Any:
-        bound = inspect.BoundArguments(op.signature, given | dict(zip(names, operands)))  # type: ignore[arg-type]
-        return function(*bound.args, **bound.kwargs)
-
-    return call, tuple(given[name] for name in names)
 
 
 def _by_position(function: Callable[..., Any], count: int, kwargs: dict) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
+from jax.extend.core import Jaxpr, Literal, Primitive, jaxprs_in_params
 
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import is_array, partition
@@ -86,19 +86,17 @@ def _stages(function: Function, args: tuple, argnums: Sequence[int]) -> Iterator
     yield jax.jit(pullback).trace(variables, arrays, cotangents)
 
 
-def _nested(jaxpr: Any) -> Iterator[Any]:
+def _nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
     yield jaxpr
     for eqn in jaxpr.eqns:
-        # `jaxprs_in_params` drops the constants where a closed jaxpr is a class of its own.
-        for parameter in jax.tree.leaves([*eqn.params.values()]):
-            if isinstance(parameter, Jaxpr | ClosedJaxpr):
-                yield from _nested(parameter)
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _nested(inner)
 
 
-def _constants(jaxpr: Any) -> list[Any]:
+def _constants(jaxpr: Jaxpr) -> list[Any]:
     """A jaxpr's text leaves them out, and StableHLO may take them as arguments."""
     atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
-    return [*getattr(jaxpr, "consts", ()), *(x.val for x in atoms if isinstance(x, Literal))]
+    return [*jaxpr.consts, *(x.val for x in atoms if isinstance(x, Literal))]
 
 
 def _contents(x: Any) -> str:

@@ -79,3 +79,18 @@ def test_a_missing_psum():
 def test_lowering():
     fn = pointwise(jnp.sin, lambda x: jnp.cos(x) + 0 * jax.scipy.linalg.schur(jnp.diag(x))[0][0])
     assert "does not lower for cuda" in only_refuted_with(fn, (X,), checks="lowering").cause
+
+
+def test_lowering_does_not_need_a_rule_that_can_be_serialised():
+    assert_certified(pointwise(jnp.sin, on_host(lambda xp, x: xp.cos(x))), (X,), checks="lowering")
+
+
+def test_cost_counts_the_turns_of_a_while():
+    def slowly(g, x):
+        add = lambda state: (state[0] + 1 / 256, state[1] + g * jnp.cos(x + 0 * state[0]) / 256)
+        return lax.while_loop(lambda state: state[0] < 1, add, (0.0, 0 * g))[1]
+
+    assert (
+        certify(unary(jnp.sin, slowly), (normal(1, 512),), checks="cost").findings[0].check
+        == "cost"
+    )

@@ -4,16 +4,16 @@ import jax
 import pytest
 
 from refgrad import Certifier
-from tests.corpus import cases, further, sceptical
+from tests.corpus import cases, further, sceptical, slack
 
-CASES = cases.CASES + further.CASES + sceptical.CASES
+CASES = cases.CASES + further.CASES + sceptical.CASES + slack.CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_verdict(case, request):
     with jax.enable_x64(case.x64):
-        fn, args = case.build()
-        certifier = Certifier(fn, args)
+        fn, args, *options = case.build()
+        certifier = Certifier(fn, args, **dict(*options))
         for seed in range(request.config.getoption("seeds")):
             certificate = certifier(args, seed)
             if case.name in sceptical.UNDECIDABLE and certificate.verdict == "inconclusive":

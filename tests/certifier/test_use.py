@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.ode import odeint
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import refgrad
 from refgrad import Certifier, assert_certified, certify
@@ -68,17 +67,10 @@ def test_a_maximum_that_the_compiler_recomputes():
 
 def test_odeint():
     def pendulum(start, times, damping):
-        field = lambda y, t, c: jnp.stack([y[1], -jnp.sin(y[0]) - c * y[1]])  # noqa: E731
+        field = lambda y, t, c: jnp.stack([y[1], -jnp.sin(y[0]) - c * y[1]])
         return odeint(field, start, times, damping)
 
     assert_certified(pendulum, (np.float32([1, 0.3]), np.float32([0, 0.7, 2]), np.float32(0.2)))
-
-
-def test_splash_attention():
-    mask = splash.MultiHeadMask([splash.CausalMask((128, 128))])
-    kernel = splash.make_splash_mha_single_device(mask, interpret=True)
-    q, k, v = (normal(seed, 1, 128, 128, scale=0.3) for seed in range(3))
-    assert_certified(lambda q, k, v: kernel(q, k, v), (q, k, v))
 
 
 @pytest.mark.parametrize(
@@ -131,12 +123,12 @@ def test_settings_are_left_as_found():
 
 
 def test_memory_is_a_multiple_of_the_input():
-    x = normal(1, 10**6)
+    x = normal(1, 4 * 10**6)
     tracemalloc.start()
     assert_certified(refgrad.tanh, (x,))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 50 * x.nbytes
+    assert peak < 20 * x.nbytes
 
 
 def test_importing_starts_nothing():

@@ -1,7 +1,5 @@
 """More faulty and sound rules, of kinds that `cases` lacks. The labels are model-labelled."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,6 @@ from jax import lax
 
 from tests.corpus.cases import (
     BF16,
-    Case,
     in_kernel,
     integers,
     normal,
@@ -26,19 +23,10 @@ from tests.corpus.cases import (
     uniform,
     upcast,
 )
+from tests.corpus.registry import Registry
 
-CASES = []
-
-
-def register(is_sound, culprit=None, x64=False):
-    def add(build):
-        CASES.append(Case(build.__name__, is_sound, "", build.__doc__, build, x64, culprit))
-        return build
-
-    return add
-
-
-sound, faulty = partial(register, True), partial(register, False)
+CASES = Registry()
+sound, faulty = CASES.sound, CASES.faulty
 
 
 def norm_with(at_zero):
@@ -62,7 +50,7 @@ def relu_network(dtype, slope_below=0.0):
 
 def newton_root(slope):
     def root(a):
-        unsettled = lambda r: jnp.any(jnp.abs(r * r - a) > 1e-6 * a)  # noqa: E731
+        unsettled = lambda r: jnp.any(jnp.abs(r * r - a) > 1e-6 * a)
         return lax.while_loop(unsettled, lambda r: (r + a / r) / 2, a + 1)
 
     return pointwise(root, slope), (uniform(1, 0.5, 9, 300),)
@@ -152,7 +140,7 @@ def one_pass_norm(variance):
         y = (x - row_mean(x)) * r
         return r * (g - row_mean(g) - y * row_mean(g * y))
 
-    forward = lambda x: (x - row_mean(x)) * lax.rsqrt(jnp.var(x, -1, keepdims=True))  # noqa: E731
+    forward = lambda x: (x - row_mean(x)) * lax.rsqrt(jnp.var(x, -1, keepdims=True))
     return unary(forward, backward), (normal(1, 4, 32) + np.float32(1000),)
 
 
@@ -298,7 +286,7 @@ def slope_outside_the_kink():
 @faulty(0)
 def softplus_flat_at_zero():
     """No custom rule: autodiff of the stable formula gives 0 at 0, where the slope is 1/2."""
-    fn = lambda x: jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))  # noqa: E731
+    fn = lambda x: jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
     return fn, (np.float32([-1, 0, 2]),)
 
 
@@ -329,7 +317,7 @@ def saturated_slopes_lost():
 @sound()
 def slope_from_the_output():
     """y (1 - y) loses digits only where the slope is negligible."""
-    sigmoid = lambda x: 1 / (1 + jnp.exp(-x))  # noqa: E731
+    sigmoid = lambda x: 1 / (1 + jnp.exp(-x))
     return pointwise(sigmoid, lambda x: sigmoid(x) * (1 - sigmoid(x))), (normal(1, 500, scale=5),)
 
 
@@ -348,7 +336,7 @@ def wrong_only_where_small():
 @faulty(0)
 def stable_formula_wrong():
     """1% off, which is less than plain autodiff's own error."""
-    slope = lambda x: -0.505 / (jnp.sqrt(x + 1) * jnp.sqrt(x) * (jnp.sqrt(x + 1) + jnp.sqrt(x)))  # noqa: E731
+    slope = lambda x: -0.505 / (jnp.sqrt(x + 1) * jnp.sqrt(x) * (jnp.sqrt(x + 1) + jnp.sqrt(x)))
     return pointwise(lambda x: jnp.sqrt(x + 1) - jnp.sqrt(x), slope), (uniform(1, 1e5, 1e6, 8),)
 
 
@@ -430,7 +418,7 @@ def stray_stop_gradient():
 @sound()
 def harmless_stop_gradient():
     """The shift cancels."""
-    shifted = lambda x: jnp.exp(x - lax.stop_gradient(x.max()))  # noqa: E731
+    shifted = lambda x: jnp.exp(x - lax.stop_gradient(x.max()))
     return lambda x: shifted(x) / shifted(x).sum(), (np.float32([1, 4, 4, -2]),)
 
 
@@ -456,7 +444,7 @@ def transpose_solve():
 @faulty(0)
 def dropout_with_another_key():
     """The backward pass draws a different mask."""
-    drop = lambda x, key: x * jax.random.bernoulli(key, 0.5, x.shape)  # noqa: E731
+    drop = lambda x, key: x * jax.random.bernoulli(key, 0.5, x.shape)
     fn = rule(drop, lambda g, x, key: (drop(g, jax.random.fold_in(key, 1)), None))
     return fn, (normal(1, 32), jax.random.key(0))
 
@@ -528,7 +516,7 @@ def steps_at_integers():
 @sound(x64=True)
 def float64_cancellation():
     """In float64 the oracle rounds as much as the rule."""
-    slope = lambda x: (x * jnp.cos(x) - jnp.sin(x)) / (x * x)  # noqa: E731
+    slope = lambda x: (x * jnp.cos(x) - jnp.sin(x)) / (x * x)
     return pointwise(lambda x: jnp.sin(x) / x, slope), (uniform(1, 0.01, 2, 200, dtype=np.float64),)
 
 

@@ -11,7 +11,6 @@ from jax import lax
 from tests.corpus.cases import (
     BF16,
     F32,
-    Case,
     integers,
     normal,
     on_host,
@@ -24,10 +23,11 @@ from tests.corpus.cases import (
     uniform,
     upcast,
 )
+from tests.corpus.registry import Registry
 
-CASES = []
+CASES = Registry()
+sound, faulty, pair = CASES.sound, CASES.faulty, CASES.pair
 UNDECIDABLE = {  # the evidence is lost to rounding, so these may be inconclusive, but never wrong
-    "opaque_bfloat16_wrong",
     "opaque_penalty_forgotten",
     "opaque_float16",
     "opaque_bfloat16",
@@ -35,35 +35,12 @@ UNDECIDABLE = {  # the evidence is lost to rounding, so these may be inconclusiv
 }
 
 
-def register(is_sound, culprit=None, x64=False):
-    def add(build):
-        CASES.append(Case(build.__name__, is_sound, "", build.__doc__, build, x64, culprit))
-        return build
-
-    return add
-
-
-sound, faulty = partial(register, True), partial(register, False)
-
-
-def pair(right, wrong, culprit=0, x64=False):
-    """Registers a builder twice: it is sound with the setting `right` and faulty with `wrong`."""
-
-    def add(build):
-        name, why = build.__name__, build.__doc__
-        CASES.append(Case(name, True, "", why, partial(build, right), x64))
-        CASES.append(Case(f"{name}_wrong", False, "", why, partial(build, wrong), x64, culprit))
-        return build
-
-    return add
-
-
 def sine(factor):
     return pointwise(jnp.sin, lambda x: factor * jnp.cos(x))
 
 
 def square_root(a):
-    unsettled = lambda r: jnp.any(jnp.abs(r * r - a) > 8 * jnp.finfo(a.dtype).eps * a)  # noqa: E731
+    unsettled = lambda r: jnp.any(jnp.abs(r * r - a) > 8 * jnp.finfo(a.dtype).eps * a)
     return lax.while_loop(unsettled, lambda r: (r + a / r) / 2, a + 1)
 
 
@@ -91,7 +68,7 @@ def small_row_of_one_result(factor):
 @pair(0.0, 0.7, culprit=None)
 def value_beside_a_mask(offset):
     """Masked results are -1e9, and the fwd rule may shift the others."""
-    masked = lambda x: jnp.where(np.tri(6, dtype=bool), jnp.sin(x), -1e9)  # noqa: E731
+    masked = lambda x: jnp.where(np.tri(6, dtype=bool), jnp.sin(x), -1e9)
     fn = rule_with(
         masked, lambda x: (masked(x) + offset, x), lambda x, g: (jnp.tril(g) * jnp.cos(x),)
     )
@@ -164,7 +141,7 @@ def unused_bfloat16_statistic(factor):
 def float32_table_in_float64(factor):
     """A float32 table is indexed in a float64 function."""
     table = normal(2, 5)
-    fn = lambda x, ids: sine(factor)(x) * jnp.take(table, ids)  # noqa: E731
+    fn = lambda x, ids: sine(factor)(x) * jnp.take(table, ids)
     return fn, (normal(1, 9, dtype=np.float64), integers(3, 5, 9))
 
 
@@ -317,7 +294,7 @@ def root_by_bisection(factor):
         return lax.fori_loop(0, 30, step, start)
 
     def root(a):
-        solve = lambda g, y: factor * y / g(jnp.ones_like(y))  # noqa: E731
+        solve = lambda g, y: factor * y / g(jnp.ones_like(y))
         return lax.custom_root(lambda r: r**3 + r - a, jnp.zeros_like(a), halve, solve)
 
     return root, (uniform(1, 1, 9, 5),)

@@ -36,8 +36,7 @@ def usual_rounding(trial: Trial, expected: Vector) -> Allowance:
 
 def reordering(trial: Trial) -> Allowance:
     """What rounding in another order may do: as much as the rule's conditioning lets it."""
-    cotangents = trial.cotangents[:1]
-    measured = noise.unsteadiness(trial, cotangents, trial.rule(cotangents))
+    measured = noise.unsteadiness(trial, trial.cotangents)
     return lambda leaf: tol.ULPS * largest(measured[leaf.span])
 
 

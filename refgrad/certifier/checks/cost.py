@@ -54,7 +54,8 @@ def _cost(trial: Trial, function: Flat) -> Cost:
         counts = _compiled_counts(traced)
         if plain := opened(traced.jaxpr, subject.device):
             counts += _further_turns(plain, _turns_taken(plain, jax.tree.leaves(args)))
-        return Cost(*map(float, counts), residual_bytes(function, *subject.example))
+        flops, moved = counts.tolist()
+        return Cost(flops, moved, residual_bytes(function, *subject.example))
 
 
 def _compiled_counts(traced: Any) -> np.ndarray:
@@ -66,8 +67,9 @@ def _further_turns(jaxpr: Jaxpr, turns: Counter[int], runs: int = 1) -> np.ndarr
     """The counts of every turn of every loop but its first, when `jaxpr` itself runs so often."""
     counts = np.zeros(2)
     for eqn in live(jaxpr):
-        body, inner = eqn.params.get("jaxpr") or eqn.params.get("body_jaxpr"), runs
+        inner = runs
         if eqn.primitive.name in ("scan", "while"):
+            body = eqn.params["jaxpr" if "length" in eqn.params else "body_jaxpr"]
             inner = runs * eqn.params["length"] if "length" in eqn.params else turns[id(body)]
             if inner > runs:
                 types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in body.in_avals]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 
 import numpy as np
@@ -19,6 +20,14 @@ from refgrad.certifier.tracing.measures import quantile
 from refgrad.certifier.trial import Trial
 
 
+class Part(Enum):
+    """Which of the results get a cotangent in a turn."""
+
+    WHOLE = auto()
+    RESULT = auto()
+    ELEMENTS = auto()  # beside the others these need few digits, so only the formula is judged
+
+
 def check(trial: Trial) -> Certificate:
     """A solver's rule is that of its limit, so one that fails as it runs is judged there too."""
     result, subject = _in_turns(trial), trial.subject
@@ -34,31 +43,31 @@ def check(trial: Trial) -> Certificate:
 
 def _in_turns(trial: Trial) -> Certificate:
     outside = _outside_the_domain(trial)
-    main = _judged(Turn(trial, trial.cotangents), bool(outside))
-    reasons = [outside, main.reason]
-    for turn, with_rounding in () if main.findings else _further_turns(trial):
-        if (result := _judged(turn, bool(outside), with_rounding, in_part=True)).findings:
-            return replace(result, oracles=main.oracles)
+    whole = _judged(Turn(trial, trial.cotangents), Part.WHOLE, bool(outside))
+    reasons = [outside, whole.reason]
+    for part, mask in () if whole.findings else _parts(trial):
+        result = _judged(Turn(trial, trial.cotangents * mask), part, bool(outside))
+        if result.findings:
+            return replace(result, oracles=whole.oracles)
         reasons.append(result.reason)
-    return replace(main, reason=next(filter(None, reasons), ""))
+    return replace(whole, reason=next(filter(None, reasons), ""))
 
 
-def _further_turns(trial: Trial) -> Iterator[tuple[Turn, bool]]:
-    """Parts of the cotangent, whose faults the rest could drown, and whether rounding counts."""
-    cotangents, outputs = trial.cotangents, trial.outputs
+def _parts(trial: Trial) -> Iterator[tuple[Part, Vector]]:
+    """Parts of the cotangent, whose faults the rest could drown."""
+    outputs, doubles = trial.outputs, trial.doubles
     if len(list(outputs)) > 1:
-        for result in outputs:
-            yield Turn(trial, cotangents * outputs.spread(result.__eq__)), True
-    if not trial.doubles.oracle:
+        yield from ((Part.RESULT, outputs.spread(result.__eq__)) for result in outputs)
+    if not doubles.oracle:
         return
-    if (dwarfed := _dwarfed_results(trial)).any() and trial.doubles.formula:
-        yield Turn(trial, cotangents * dwarfed), False
-    # In half precision, a formula's slack could hide the last terms of a long sum.
-    if max(map(trial.coarsest, trial.inputs), default=0) > tol.EPS32 and trial.doubles.formula:
+    if (dwarfed := _dwarfed_results(trial)).any() and doubles.formula:
+        yield Part.ELEMENTS, dwarfed
+    # In half precision, a formula's slack could hide the first or last terms of a long sum.
+    if max(map(trial.coarsest, trial.inputs), default=0) > tol.EPS32 and doubles.formula:
         ends = np.zeros(outputs.size, bool)
         ends[[position for y in outputs for position in (y.start, y.span.stop - 1)]] = True
         if not ends.all():
-            yield Turn(trial, cotangents * ends), False
+            yield Part.ELEMENTS, ends
 
 
 def _dwarfed_results(trial: Trial) -> Vector:
@@ -72,14 +81,11 @@ def _dwarfed_results(trial: Trial) -> Vector:
     return np.abs(values) < trial.outputs.spread(limit)
 
 
-def _judged(
-    turn: Turn, outside: bool, with_rounding: bool = True, in_part: bool = False
-) -> Certificate:
-    """A cotangent that is given only `in_part` may leave an argument with too little gradient to resolve."""
+def _judged(turn: Turn, part: Part, outside: bool) -> Certificate:
     truth = autodiff.consult(turn)
-    findings, reasons, resolution = [], [], 0.0
+    findings, reasons, resolution = [], [], tol.array_ulps(tol.EPS64)
     for leaf in turn.trial.inputs:
-        for ruling in judging.rulings(turn, truth, leaf, with_rounding):
+        for ruling in judging.rulings(turn, truth, leaf, with_rounding=part is not Part.ELEMENTS):
             if outside:  # a result that is NaN spoils gradients even with no cotangent
                 defined = np.isfinite(turn.got[:, leaf.span]).all(0)
                 ruling = replace(ruling, wrong=ruling.wrong & defined)
@@ -87,21 +93,20 @@ def _judged(
                 findings.append(_finding(turn, truth, ruling))
                 break
             resolution = max(resolution, ruling.resolution)
-            if not in_part or (
-                with_rounding and not truth.blind.all() and not turn.doubles.formula
-            ):
-                reasons.append(_undecided(ruling) or ("" if in_part else _unresolved(ruling)))
-    oracles = {
+            # One part may depend on an argument too little for an oracle to resolve it.
+            if part is Part.WHOLE:
+                reasons += [_undecided(ruling), _unresolved(ruling)]
+            elif not truth.blind.all() and not turn.doubles.formula:
+                reasons.append(_undecided(ruling))
+    spoke = {
         AUTODIFF: not truth.blind.all() or not truth.blind.size,
         DIFFERENCES: truth.vouched or truth.blind.any(),
     }
     return Certificate(
         tuple(findings),
         reason=next(filter(None, reasons), ""),
-        oracles=tuple(name for name, spoke in oracles.items() if spoke),
-        resolution=None
-        if findings or np.isinf(resolution)
-        else resolution or tol.array_ulps(tol.EPS32),
+        oracles=tuple(filter(spoke.get, spoke)),
+        resolution=None if findings or np.isinf(resolution) else float(resolution),
     )
 
 

@@ -22,8 +22,8 @@ type Pull = Callable[[Vectors], Vectors]
 type Findings = tuple[Finding, ...]
 
 SCALED = (
-    "scaling that by {:.3g} does not scale the gradient alike. Look for clipping, a threshold, or a "
-    "cast to a narrow dtype"
+    "scaling that by {:.3g} does not scale the gradient alike. Look for clipping, a threshold, or "
+    "a cast to a narrow dtype"
 )
 SPLIT = (
     "split in two, one part with {}, its gradients do not add up. Look for work that is skipped, "
@@ -145,7 +145,7 @@ class _Probe:
         return np.arange(self.g.size, dtype=np.int32) == self.trial.rng.integers(self.g.size or 1)
 
     def _underflow(self, factor: float) -> Allowance:
-        """What the terms of a sum lose to underflow under so small a cotangent, once scaled back."""
+        """What a sum's terms lose to underflow under so small a cotangent, once scaled back."""
         return lambda leaf: np.sqrt(self.g.size) * tol.floor(leaf.dtype) / min(1, factor)
 
     def _apart(self, got: Vector, expected: Vector, *allowances: Allowance) -> Vector:

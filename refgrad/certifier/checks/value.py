@@ -9,7 +9,7 @@ from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.oracles import noise
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.doubles import Double
-from refgrad.certifier.tracing.failures import Hidden, Raised
+from refgrad.certifier.tracing.failures import Hidden
 from refgrad.certifier.tracing.layout import Leaf, Vector, largest
 from refgrad.certifier.tracing.measures import blockwise, distance, envelope, quantile
 from refgrad.certifier.tracing.subject import Traced
@@ -41,94 +41,60 @@ def _compared(
     cause: str,
 ) -> Certificate:
     """As for gradients, the rounding and the formula are asked about apart."""
-    wrong = suspects = _beyond(
-        trial, got, expected, lambda y: tol.array_ulps(min(y.eps, tol.EPS32))
-    )
+    fine = {y: tol.array_ulps(min(y.eps, tol.EPS32)) for y in trial.outputs}
+    wrong = suspects = _beyond(got, expected, fine)
     if not suspects.any():
         return Certificate()
-    for share, more in _allowances(trial, source):
-        if not (wrong := wrong & _beyond(trial, got, expected, share, more)).any():
+    for precision, more in _allowances(trial, source):
+        shares = {y: tol.array_ulps(eps) for y, eps in precision.items()}
+        if not (wrong := wrong & _beyond(got, expected, shares, more)).any():
             break
     if not wrong.any() and (ours := formula()) and (theirs := trial.doubles.values(source)):
         got, expected = trial.values(ours), trial.values(theirs)
-        slack = tol.formula_slack(trial.subject.function.coarsest)
-        if (wrong := suspects & _beyond(trial, got, expected, lambda y: slack)).any():
+        slacks = {y: tol.formula_slack(eps) for y, eps in precision.items()}
+        if (wrong := suspects & _beyond(got, expected, slacks)).any():
             doubt = noise.doubt([ours, theirs], lambda *a, **k: trial.values(*a, **k)[None])
             rounding = tol.ULPS * tol.EPS32 * noise.amplification(trial, ours, None)
-            wrong &= _beyond(trial, got, expected, lambda y: slack, doubt + rounding)
-            cause += ", by less than rounding could, but also when both run in float64"
+            wrong &= _beyond(got, expected, slacks, doubt + rounding)
+            cause += ". Rounding could hide that, so both were run in float64"
     return Certificate(tuple(witness.findings("value", trial.outputs, wrong, got, expected, cause)))
 
 
 def _beyond(
-    trial: Trial,
-    got: Vector,
-    expected: Vector,
-    share: Callable[[Leaf], float],
-    more: Vector | float = 0.0,
+    got: Vector, expected: Vector, shares: dict[Leaf, float], more: Vector | float = 0.0
 ) -> Vector:
     """A result may be off by a share of its array's largest, unless that is out of all proportion
     to it, as a mask of -1e9 is."""
-    wrong, more = np.zeros(got.size, bool), np.broadcast_to(more, got.size)
-    for y in trial.outputs:
-        top = largest(expected[y.span])
-        ordinary = max(1, quantile(expected[y.span], 1 - tol.TYPICAL))
 
-        def in_block(
-            got: Vector, expected: Vector, more: Vector, y=y, top=top, ordinary=ordinary
-        ) -> Vector:  # type: ignore[no-untyped-def]
-            scale = np.minimum(top, tol.PROPORTION * np.fmax(np.abs(expected), ordinary))
-            allowed = share(y) * scale + tol.floor(y.dtype) + more
-            both_nan = np.isnan(got) & np.isnan(expected)
-            return ~both_nan & (distance(got[None], expected[None], y.limit) > allowed)
+    def in_block(
+        got: Vector, expected: Vector, more: Vector, y: Leaf, top: float, least: float
+    ) -> Vector:
+        scale = np.minimum(top, tol.PROPORTION * np.fmax(np.abs(expected), least))
+        allowed = shares[y] * scale + tol.floor(y.dtype) + more
+        both_nan = np.isnan(got) & np.isnan(expected)
+        return ~both_nan & (distance(got[None], expected[None], y.limit) > allowed)
 
-        wrong[y.span] = blockwise(in_block, got[y.span], expected[y.span], more[y.span])
+    wrong, vectors = np.zeros(got.size, bool), (got, expected, np.broadcast_to(more, got.size))
+    for y in shares:
+        sizes = largest(expected[y.span]), max(1, quantile(expected[y.span], 1 - tol.TYPICAL))
+        wrong[y.span] = blockwise(in_block, *(x[y.span] for x in vectors), y, *sizes)
     return wrong
 
 
-def _allowances(
-    trial: Trial, source: Traced
-) -> Iterator[tuple[Callable[[Leaf], float], Vector | float]]:
-    """What rounding may do to each value, the cheapest estimate first."""
+def _allowances(trial: Trial, source: Traced) -> Iterator[tuple[dict[Leaf, float], Vector | float]]:
+    """Each result's precision, and what rounding may do to it besides; the cheapest first."""
     function = trial.subject.function
-
-    def share(y: Leaf) -> float:
-        return tol.array_ulps(y.eps if function.opened else function.coarsest)
-
-    yield share, 0.0
-    moved = tol.ULPS * envelope(_moves(trial, source))
-    yield share, moved
-    for each in dict.fromkeys([function, source]):
-        if double := trial.doubles.values(each):
-            uniform = 0.0 if function.opened else function.coarsest
-            samples = noise.errors(trial, double, None, casts=1.0, arithmetic=1.0, uniform=uniform)
-            simulated = envelope(samples)
-            yield share, moved + tol.ULPS * simulated
-            felt = {
-                y: largest(simulated[y.span]) / (largest(trial.values(double)[y.span]) or 1)
-                for y in trial.outputs
-            }
-            yield (
-                (
-                    lambda y, felt=felt: tol.array_ulps(
-                        float(np.clip(felt[y], y.eps, function.coarsest))
-                    )
-                ),
-                moved + tol.ULPS * simulated,
-            )
-
-
-def _moves(trial: Trial, source: Traced) -> Iterator[np.ndarray]:
-    """What an ulp in the inputs does to the values."""
-    centre = trial.evaluate(source)[None]
-    yield np.zeros_like(centre)
-    for salt in noise.SALTS:
-        try:
-            yield (
-                trial.evaluate(
-                    source, noise.shaken(trial.x, trial.inputs.spread(lambda x: x.eps), salt)
-                )
-                - centre
-            )
-        except Raised:  # it ran at the point itself, so this move has left its domain
-            continue
+    unseen = 0.0 if function.opened else function.coarsest
+    precision = {y: max(y.eps, unseen) for y in trial.outputs}
+    yield precision, 0.0
+    size = trial.inputs.spread(lambda x: x.eps)
+    moved = tol.ULPS * noise.response(trial, lambda x: trial.evaluate(source, x)[None], size)
+    yield precision, moved
+    for double in [d for f in dict.fromkeys([function, source]) if (d := trial.doubles.values(f))]:
+        values = trial.values(double)
+        samples = noise.errors(trial, double, None, casts=1.0, arithmetic=1.0, uniform=unseen)
+        simulated = envelope(samples)
+        for y in trial.outputs:
+            felt = largest(simulated[y.span]) / (largest(values[y.span]) or 1)
+            precision[y] = max(precision[y], min(felt, function.coarsest))
+        yield precision, moved + tol.ULPS * simulated

@@ -101,7 +101,8 @@ class Certificate:
             yield _row("checked", ", ".join(self.checks), "  ")
             yield _row("against", " and ".join(self.oracles), "  ")
             if self.resolution is not None:
-                seen = f"a relative error of {_rounded_up(self.resolution):.1g} in any argument's gradient"
+                error = _rounded_up(self.resolution)
+                seen = f"a relative error of {error:.1g} in any argument's gradient"
                 yield _row("would see", seen, "  ")
         for text in self.hidden:
             yield _row("hidden", text, "  ")

@@ -129,7 +129,7 @@ class _Symptoms:
         blur = np.broadcast_to(self.ruling.tolerance, self.wrong.shape)[chosen] / largest(
             self.expected
         )
-        close = max(EXPLAINED * abs(factor - 1), 0.0)
+        close = EXPLAINED * abs(factor - 1)
         if not np.all(np.abs(claim - factor * expected) <= close * np.abs(expected) + blur):
             return None
         everywhere = self.matches(self.claim, factor * self.expected)
@@ -204,7 +204,7 @@ class _Symptoms:
         return None
 
     def _is_permuted(self) -> bool:
-        """Any two large samples of one distribution are alike once sorted, so this must be close."""
+        """Two large samples of one distribution are alike once sorted, so this must be close."""
         close = min(
             self.slack, tol.array_ulps(self.trial.coarsest(self.leaf)) * largest(self.expected)
         )

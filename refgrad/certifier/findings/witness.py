@@ -33,7 +33,7 @@ def finding(
     opinions: Callable[[int, int], dict[str, Any]] = lambda row, offset: {},
     worst_of: Vectors | None = None,
 ) -> Finding:
-    """The vectors span the leaf alone. The witness is where `worst_of`, or `got`, is furthest off."""
+    """The vectors span the leaf alone. The witness is where `worst_of`, or `got`, is worst."""
     mask, is_cotangent = leaf.mask(wrong), leaf.argnum is not None
     row, offset = _worst(got if worst_of is None else worst_of, expected, wrong)
     index = leaf.index(offset)

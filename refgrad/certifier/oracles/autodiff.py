@@ -10,6 +10,7 @@ from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.differences import Differences
 from refgrad.certifier.oracles.turn import Turn, differs
 from refgrad.certifier.tracing.doubles import Double
+from refgrad.certifier.tracing.failures import Hidden
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
 from refgrad.certifier.tracing.measures import blockwise, distance, dot, scale_of, spread
 from refgrad.certifier.trial import Trial
@@ -38,7 +39,7 @@ class Truth:
 def consult(turn: Turn, thorough: bool = False) -> Truth:
     """If `thorough`, kinks are sought even where the rule agrees with autodiff."""
     trial, oracle = turn.trial, turn.doubles.oracle
-    if not oracle:
+    if isinstance(oracle, Hidden):
         return _blind(turn, oracle.reason)
     centre = trial.pull(oracle, turn.cotangents)
     vouched = _quickly_confirmed(turn, centre)

@@ -11,8 +11,6 @@ from refgrad.certifier.oracles.turn import Ruling, Turn
 from refgrad.certifier.tracing.layout import Leaf, Vector, largest
 from refgrad.certifier.tracing.measures import dot, quantile, scale_of, spread
 
-OTHER_STEPS = 0.75  # times the usual ones: these have other rounding errors
-
 
 def judge(turn: Turn, leaf: Leaf, elements: Vector, why: str) -> Ruling:
     """`why` says why autodiff could not. The search gets more lenient only as it must."""
@@ -133,9 +131,11 @@ class _Search:
         slope = self.differences.slope(full, claim, wanted, hasty=self.proven)
         disagree = slope.contradicts(claim, slack)
         if disagree.any() and not self.proven:
-            again = self.differences.slope(*(OTHER_STEPS * x for x in (full, claim, wanted)))
-            disagree &= again.contradicts(OTHER_STEPS * claim, slack)
-            disagree &= ~slope.contradicts(again.value / OTHER_STEPS, again.bound / OTHER_STEPS)
+            again = self.differences.slope(tol.OTHER_STEPS * full, tol.OTHER_STEPS * claim, wanted)
+            disagree &= again.contradicts(tol.OTHER_STEPS * claim, slack)
+            disagree &= ~slope.contradicts(
+                again.value / tol.OTHER_STEPS, again.bound / tol.OTHER_STEPS
+            )
             self.proven = bool(disagree.any() and self.finite[direction != 0].all())
         # A kink's gap is no blur: a factor moves a subgradient out of it or leaves it valid.
         finest = np.min((slope.error + slack) / np.abs(claim), where=claim != 0, initial=np.inf)

@@ -13,8 +13,6 @@ from refgrad.certifier.tracing.layout import Vector, Vectors
 from refgrad.certifier.tracing.measures import dot, spread
 from refgrad.certifier.trial import Trial
 
-GOLDEN = 0.62  # of a format's bits: the smallest step leaves the rest to show the slope
-
 
 @dataclass(frozen=True)
 class Slope:
@@ -60,7 +58,7 @@ class Differences:
         """About ten steps. The first balances rounding against an error of the fourth order."""
         bits = -int(np.log2(self.eps))
         first = max(2, bits // 5)
-        others = range(2, int(GOLDEN * bits) + 1, max(1, bits // 10))
+        others = range(2, int(tol.FINEST_STEP * bits) + 1, max(1, bits // 10))
         return [2.0**-power for power in (first, *(p for p in others if p != first))]
 
     @cached_property

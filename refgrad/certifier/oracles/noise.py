@@ -1,6 +1,8 @@
 """Measures how far rounding can move a result, by simulating it in double precision."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,16 +93,19 @@ def _unrounded(constant: np.ndarray, step: float, salt: Any) -> np.ndarray:
     return np.where(looks_rounded(constant), x * (1 + step * share), x).reshape(np.shape(constant))
 
 
-def unsteadiness(trial: Trial, cotangents: Vectors, got: Vectors) -> Vector:
-    """How much the rule itself moves when its inputs move by an ulp, and ties stay ties."""
+def response(trial: Trial, evaluate: Callable[[Vector], Vectors], size: Vector) -> Vector:
+    """How much the user's code moves when the inputs move by a relative `size`."""
+    centre = evaluate(trial.x)
 
     def changes() -> Iterator[Vectors]:
-        yield np.zeros_like(got[:1])
-        for salt in SALTS[: tol.ULPS]:
-            x = shaken(trial.x, trial.inputs.spread(trial.coarsest), salt)
-            try:
-                yield trial.rule(cotangents[:1], x) - got[:1]
-            except Raised:  # it ran at the point itself, so this move has left its domain
-                continue
+        yield np.zeros_like(centre)
+        for salt in SALTS:
+            with suppress(Raised):  # it ran at the point itself, so this move has left its domain
+                yield evaluate(shaken(trial.x, size, salt)) - centre
 
     return envelope(changes())
+
+
+def unsteadiness(trial: Trial, cotangents: Vectors) -> Vector:
+    """How much the rule's gradient moves when its inputs move by an ulp, and ties stay ties."""
+    return response(trial, partial(trial.rule, cotangents[:1]), trial.inputs.spread(trial.coarsest))

@@ -51,7 +51,7 @@ class Turn:
 
     @cached_property
     def conditioning(self) -> Vector:
-        """What an ulp or two in the inputs does. That may be to cross a kink that is merely near."""
+        """What an ulp or two in the inputs does, which may be to cross a nearby kink."""
         double = self.doubles.formula or self.doubles.oracle
         return self._simulated([double] if double else [], inputs=tol.SAFETY)
 
@@ -73,7 +73,7 @@ class Turn:
 
     @cached_property
     def unsteadiness(self) -> Vector:
-        return noise.unsteadiness(self.trial, self.cotangents, self.got)
+        return noise.unsteadiness(self.trial, self.cotangents)
 
     def precision(self, leaf: Leaf) -> float:
         """The spacing of the coarsest rounding that reaches this gradient from these results."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from refgrad.certifier.tracing.devices import to_host
+from refgrad.certifier.tracing.devices import to_host, unguarded
 from refgrad.certifier.tracing.layout import Layout
 from refgrad.certifier.tracing.program import Flat
 from refgrad.core.dtypes import is_inexact
@@ -107,7 +107,8 @@ def _type(x: Any) -> str:
 
 def _on_host(x: Any) -> Any:
     """`x` as JAX would take it under the user's x64 setting."""
-    x = to_host(x) if is_array(x) else np.asarray(x)
+    with jax.set_mesh(None), unguarded():
+        x = to_host(x) if is_array(x) else np.asarray(x)
     return np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)) if isinstance(x, np.ndarray) else x
 
 

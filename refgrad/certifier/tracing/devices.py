@@ -71,16 +71,15 @@ def host() -> Any:
 
 
 @contextmanager
-def on_host() -> Iterator[None]:
+def on_host(x64: bool = True) -> Iterator[None]:
     """Where the oracles run: in double precision on the CPU, whatever the user's settings are."""
     with (
         jax.set_mesh(None),
-        jax.enable_x64(True),
+        jax.enable_x64(x64),
         jax.default_device(host()),
         jax.default_matmul_precision(None),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
-        jax.disable_jit(False),
         unguarded(),
     ):
         yield
@@ -88,18 +87,22 @@ def on_host() -> Iterator[None]:
 
 @contextmanager
 def unguarded() -> Iterator[None]:
-    """The certifier must see NaNs and move arrays."""
-    with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+    """The certifier must see NaNs, move arrays and compile."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+    ):
         yield
 
 
 def to_host(x: Any) -> Any:
     """An array that is committed to no device or mesh."""
-    with unguarded():
-        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return np.asarray(x)
-        bits = np.asarray(jax.random.key_data(x))
-    with on_host():
+    if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return np.asarray(x)
+    bits = jax.device_get(jax.random.key_data(x))
+    with jax.default_device(host()):
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))
 
 

@@ -101,7 +101,7 @@ class Doubles:
 
     def values(self, function: Traced) -> Double | Hidden:
         if function not in self._values:
-            self._values[function] = self._double(function.opened)
+            self._values[function] = self._started(Double, function.opened)
         return self._values[function]
 
     @cached_property
@@ -112,7 +112,7 @@ class Doubles:
     @cached_property
     def oracle(self) -> Double | Hidden:
         """Autodiff of the true function."""
-        return self._reversed(self.subject.truth.opened)
+        return self._started(Reversed, self.subject.truth.opened)
 
     @cached_property
     def oracle_with_stops(self) -> Double | Hidden:
@@ -121,18 +121,18 @@ class Doubles:
         if jaxpr and jaxprs.uses(jaxpr, "stop_gradient"):
             stopping = opened(jaxpr, self.subject.device, keep_stops=True)
             if not isinstance(stopping, Hidden) and jaxprs.uses(stopping, "stop_gradient"):
-                return self._reversed(stopping)
+                return self._started(Reversed, stopping)
         return Hidden("it stops no gradient")
 
     @cached_property
     def formula(self) -> Double | Hidden:
         """The rule's gradient, without its rounding errors."""
-        return self._double(self.subject.opened_rule)
+        return self._started(Double, self.subject.opened_rule)
 
     @cached_property
     def fwd(self) -> Double | Hidden:
         """The value under differentiation, without its rounding errors."""
-        return self._double(self.subject.opened_fwd)
+        return self._started(Double, self.subject.opened_fwd)
 
     @cached_property
     def yardsticks(self) -> list[Double]:
@@ -156,14 +156,17 @@ class Doubles:
         jaxpr, dtypes = function.opened, [y.dtype for y in self.subject.outputs.leaves]
         if isinstance(jaxpr, Hidden):
             return jaxpr
-        return lambda xs, constants: [
-            jnp.asarray(y, dtype)
-            for y, dtype in zip(Looping().run(jaxpr, [*xs, *constants]), dtypes)
-        ]
+
+        def run(variables: list, constants: list) -> list:
+            return list(map(jnp.asarray, Looping().run(jaxpr, [*variables, *constants]), dtypes))
+
+        return run
 
     def compiled(self, function: Callable[..., list], *leading: Any) -> Program:
         args = (*leading, *self._types(wide))
-        return Program(function, args, devices.on_host, QUICK_TO_COMPILE if self.size < SMALL else None)
+        return Program(
+            function, args, devices.on_host, QUICK_TO_COMPILE if self.size < SMALL else None
+        )
 
     def _types(self, dtype: Callable[[Any], Any]) -> Sequence[list]:
         inputs, (_, constants, cotangents) = self.subject.inputs, self.subject.pullback_example
@@ -172,17 +175,13 @@ class Doubles:
             for group in (inputs.leaves, constants, cotangents)
         ]
 
-    def _double(self, jaxpr: Jaxpr | Hidden) -> Double | Hidden:
+    def _started(self, kind: type[Double], jaxpr: Jaxpr | Hidden) -> Double | Hidden:
+        """The program with its compilation under way, if JAX takes it."""
         if isinstance(jaxpr, Hidden):
             return jaxpr
-        double = Double(jaxpr, self)
-        return _unless_refused(lambda: double.exact and double)
-
-    def _reversed(self, jaxpr: Jaxpr | Hidden) -> Double | Hidden:
-        if isinstance(jaxpr, Hidden):
-            return jaxpr
-        double = Reversed(jaxpr, self)
-        return _unless_refused(lambda: double.exact and double)
+        double = kind(jaxpr, self)
+        program = _unless_refused(lambda: double.exact)
+        return program if isinstance(program, Hidden) else double
 
     def _traced(self, pullback: Callable[..., Any]) -> Jaxpr | Hidden:
         with devices.on_host():

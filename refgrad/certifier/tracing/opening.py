@@ -35,10 +35,10 @@ def opened(
     jaxpr: Jaxpr, device: Any, results: slice = slice(None), *, keep_stops: bool = False
 ) -> Jaxpr | Hidden:
     """The chosen results of `jaxpr` as `device` computes them, or what hides them."""
-    walker = _Opening(devices.platform_name(device), jax.config.jax_enable_x64, keep_stops)
+    walker = _Opening(devices.platform_name(device), keep_stops)
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jaxpr.in_avals]  # type: ignore[attr-defined]
     try:
-        with devices.on_host():
+        with devices.on_host(x64=jax.config.jax_enable_x64):  # type: ignore[attr-defined]
             return jax.make_jaxpr(lambda *args: _seen(walker.run(jaxpr, args)[results]))(*types)
     except Opaque as obstacle:
         return Hidden(f"it uses {obstacle}")
@@ -54,12 +54,12 @@ def _seen(values: Sequence[Any]) -> list[Any]:
 @dataclass(frozen=True)
 class _Opening(Walker):
     platform: str
-    x64: bool  # the user's setting
     keep_stops: bool
     place: kernels.Place | None = None
 
     def constant(self, x: Any) -> Any:
-        return Cell(devices.to_host(x[...])) if isinstance(x, jax.Ref) else devices.to_host(x)
+        with jax.ensure_compile_time_eval():
+            return Cell(devices.to_host(x[...])) if isinstance(x, jax.Ref) else devices.to_host(x)
 
     def step(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         """What is hidden hides only the values that depend on it."""
@@ -108,16 +108,16 @@ class _Opening(Walker):
             case "shard_map":
                 return meshes.run_shards(eqn, inputs, lambda *xs: self.inside(params["jaxpr"], xs))
             case "psum_invariant":
-                return [lax.psum(*inputs, params["axes"])]
+                return [lax.psum(inputs[0], params["axes"])]
             case "all_gather_invariant":
                 axis, tiled = params["all_gather_dimension"], params["tiled"]
-                return [lax.all_gather(*inputs, params["axis_name"], axis=axis, tiled=tiled)]
+                return [lax.all_gather(inputs[0], params["axis_name"], axis=axis, tiled=tiled)]
             case "reciprocal":
                 return [1 / inputs[0]]
             case "roll" if params["stride"] is None:
-                return [jnp.roll(*inputs, params["axis"])]
+                return [jnp.roll(inputs[0], inputs[1], params["axis"])]
             case "broadcast_to":
-                return [jnp.broadcast_to(*inputs, params["shape"])]
+                return [jnp.broadcast_to(inputs[0], params["shape"])]
             case "program_id" if self.place:
                 return [self.place.indices[params["axis"]]]
             case "num_programs" if self.place:
@@ -163,8 +163,8 @@ class _Opening(Walker):
                 return []
             case "run_scoped", _:
                 body = params["jaxpr"]
-                scoped = [*body.constvars, *body.invars][len(inputs) :]
-                return self.inside(body, [*inputs, *(Cell(unset(var.aval)) for var in scoped)])
+                scoped = [Cell(unset(var.aval)) for var in body.invars]
+                return self.inside(body, [*inputs, *scoped])
             case "run_state", _:
                 cells = [x if isinstance(x, Cell) else Cell(x) for x in inputs]
                 self.inside(params["jaxpr"], cells)
@@ -174,10 +174,8 @@ class _Opening(Walker):
     def _expansion(self, eqn: JaxprEqn) -> Jaxpr:
         """What a high-level primitive computes. Its own derivative is a rule like any other."""
         (primitive,) = eqn.params.values()
-        with jax.enable_x64(self.x64):
-            return jax.make_jaxpr(lambda *xs: primitive.expand(*primitive.in_tree.unflatten(xs)))(
-                *(var.aval for var in eqn.invars)
-            )
+        expand = jax.make_jaxpr(lambda *xs: primitive.expand(*primitive.in_tree.unflatten(xs)))
+        return expand(*(var.aval for var in eqn.invars))
 
     def _taken(self, platforms: Sequence[Sequence[str] | None]) -> int:
         return next(i for i, names in enumerate(platforms) if not names or self.platform in names)
