@@ -88,6 +88,7 @@ class Certifier:
         return replace(
             results.get("gradient", Certificate()),
             findings=results[name].findings,
+            resolution=None if results[name].findings else results["gradient"].resolution,
             reason=" ".join(result.reason for result in results.values() if result.reason),
             costs=results.get("cost", Certificate()).costs,
             checks=tuple(results),

@@ -91,10 +91,13 @@ class Trial:
 
     @property
     def steps(self) -> Vector:
-        """The unit in which each input is moved: its own size, and 0 if it is infinite."""
+        """The unit in which each input is moved: its own size, and 0 if it is infinite.
+
+        A zero moves as its neighbours do, unless they are large, as in a mask of -1e9.
+        """
         steps = np.abs(self.x)
         for leaf, typical in self.typical.items():
-            steps[leaf.span][self.x[leaf.span] == 0] = typical
+            steps[leaf.span][self.x[leaf.span] == 0] = min(typical, 1)
         steps[np.isinf(steps)] = 0
         return steps
 
@@ -122,11 +125,13 @@ class Trial:
 
     @cached_property
     def cotangents(self) -> Vectors:
-        """Non-uniform cotangents, signed but for the last. A NaN or infinite result gets none."""
+        """The first is signed and the last positive. A NaN or infinite result gets none."""
         large = max(self.inputs.size, self.outputs.size) > tol.LARGE
         dead = self.actual_nans | ~np.isfinite(self.true_values())
         rows = np.asarray(self.signed(2 if large else 4, self.outputs.size), self.outputs.compact)
         np.abs(rows[-1], out=rows[-1])
+        if not large and self.subject.function.coarsest > tol.EPS32:
+            rows[-2] = tol.UNIFORM  # as under a mean, where half precision's errors do not cancel
         rows[:, dead] = 0
         for row in rows:
             row[:] = self.outputs.rounded(row)

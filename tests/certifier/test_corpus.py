@@ -4,9 +4,17 @@ import jax
 import pytest
 
 from refgrad import Certifier
-from tests.corpus import cases, further, sceptical, slack
+from tests.corpus import allowances, cases, further, sceptical, slack
 
-CASES = cases.CASES + further.CASES + sceptical.CASES + slack.CASES
+CASES = cases.CASES + further.CASES + sceptical.CASES + slack.CASES + allowances.CASES
+UNDECIDABLE = {  # hidden, with the evidence lost to rounding: inconclusive at worst
+    "opaque_backward_in_bfloat16_wrong",
+    "opaque_bfloat16",
+    "opaque_float16",
+    "opaque_forward_last_element",
+    "opaque_forward_last_element_wrong",
+    "opaque_penalty_forgotten",
+}
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
@@ -16,7 +24,7 @@ def test_verdict(case, request):
         certifier = Certifier(fn, args, **dict(*options))
         for seed in range(request.config.getoption("seeds")):
             certificate = certifier(args, seed)
-            if case.name in sceptical.UNDECIDABLE and certificate.verdict == "inconclusive":
+            if case.name in UNDECIDABLE and certificate.verdict == "inconclusive":
                 continue
             assert certificate.verdict == ("certified" if case.sound else "refuted"), certificate
             if case.culprit is not None:

@@ -27,12 +27,6 @@ from tests.corpus.registry import Registry
 
 CASES = Registry()
 sound, faulty, pair = CASES.sound, CASES.faulty, CASES.pair
-UNDECIDABLE = {  # the evidence is lost to rounding, so these may be inconclusive, but never wrong
-    "opaque_penalty_forgotten",
-    "opaque_float16",
-    "opaque_bfloat16",
-    "opaque_backward_in_bfloat16_wrong",
-}
 
 
 def sine(factor):

@@ -15,6 +15,7 @@ from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn
 from refgrad.certifier.tracing import jaxprs
+from refgrad.certifier.tracing.doubles import Double
 from refgrad.certifier.tracing.layout import Leaf, Vector, largest
 from refgrad.certifier.tracing.measures import quantile
 from refgrad.certifier.trial import Trial
@@ -43,31 +44,54 @@ def check(trial: Trial) -> Certificate:
 
 def _in_turns(trial: Trial) -> Certificate:
     outside = _outside_the_domain(trial)
-    whole = _judged(Turn(trial, trial.cotangents), Part.WHOLE, bool(outside))
+    turn = Turn(trial, trial.cotangents)
+    whole = _judged(turn, Part.WHOLE, bool(outside))
     reasons = [outside, whole.reason]
-    for part, mask in () if whole.findings else _parts(trial):
-        result = _judged(Turn(trial, trial.cotangents * mask), part, bool(outside))
-        if result.findings:
+    for part, mask in () if whole.findings else _parts(turn):
+        narrower = Turn(trial, trial.cotangents * mask, turn if part is Part.ELEMENTS else None)
+        if (result := _judged(narrower, part, bool(outside))).findings:
             return replace(result, oracles=whole.oracles)
         reasons.append(result.reason)
     return replace(whole, reason=next(filter(None, reasons), ""))
 
 
-def _parts(trial: Trial) -> Iterator[tuple[Part, Vector]]:
+def _parts(turn: Turn) -> Iterator[tuple[Part, Vector]]:
     """Parts of the cotangent, whose faults the rest could drown."""
-    outputs, doubles = trial.outputs, trial.doubles
+    trial, outputs, doubles = turn.trial, turn.trial.outputs, turn.doubles
     if len(list(outputs)) > 1:
         yield from ((Part.RESULT, outputs.spread(result.__eq__)) for result in outputs)
-    if not doubles.oracle:
+    if not (doubles.oracle and outputs.size > 1):
         return
     if (dwarfed := _dwarfed_results(trial)).any() and doubles.formula:
         yield Part.ELEMENTS, dwarfed
-    # In half precision, a formula's slack could hide the first or last terms of a long sum.
-    if max(map(trial.coarsest, trial.inputs), default=0) > tol.EPS32 and doubles.formula:
-        ends = np.zeros(outputs.size, bool)
-        ends[[position for y in outputs for position in (y.start, y.span.stop - 1)]] = True
-        if not ends.all():
-            yield Part.ELEMENTS, ends
+    # In half precision, one term of a long sum may be wrong within the slack of the whole.
+    if max(map(trial.coarsest, trial.inputs), default=0) <= tol.EPS32:
+        return
+    if not doubles.formula:
+        ends = [end for y in outputs for end in (y.start, y.span.stop - 1)]
+        yield Part.ELEMENTS, np.isin(np.arange(outputs.size), ends)
+    elif (suspect := _suspect(trial, doubles.formula, doubles.oracle)) is not None:
+        yield Part.ELEMENTS, suspect
+
+
+def _suspect(trial: Trial, formula: Double, oracle: Double) -> Vector | None:
+    """The element of the results through which the two differ most, found by bisection."""
+    positions = np.arange(trial.outputs.size)
+    sizes = trial.inputs.largest(trial.pull(oracle, trial.cotangents[:1]))
+
+    def mask(span: range) -> Vector:
+        return (span.start <= positions) & (positions < span.stop)
+
+    def gap(span: range) -> float:
+        cotangent = trial.cotangents[:1] * mask(span)
+        return largest((trial.pull(formula, cotangent) - trial.pull(oracle, cotangent)) / sizes)
+
+    span = range(trial.outputs.size)
+    if gap(span) <= tol.array_ulps(tol.EPS32):
+        return None
+    while len(span) > 1:
+        span = max(span[: len(span) // 2], span[len(span) // 2 :], key=gap)
+    return mask(span)
 
 
 def _dwarfed_results(trial: Trial) -> Vector:

@@ -51,11 +51,14 @@ def _compared(
             break
     if not wrong.any() and (ours := formula()) and (theirs := trial.doubles.values(source)):
         got, expected = trial.values(ours), trial.values(theirs)
-        slacks = {y: tol.formula_slack(eps) for y, eps in precision.items()}
-        if (wrong := suspects & _beyond(got, expected, slacks)).any():
+        slack = trial.outputs.spread(lambda y: tol.formula_slack(precision[y]))
+        allowed = slack * np.abs(expected)
+        if (wrong := suspects & _beyond(got, expected, fine, allowed)).any():
+            terms = noise.amplification(trial, ours, None)
+            typical = trial.outputs.spread(lambda y: quantile(expected[y.span], tol.TYPICAL))
+            allowed = np.maximum(allowed, tol.approximation(slack, terms, typical))
             doubt = noise.doubt([ours, theirs], lambda *a, **k: trial.values(*a, **k)[None])
-            rounding = tol.ULPS * tol.EPS32 * noise.amplification(trial, ours, None)
-            wrong &= _beyond(got, expected, slacks, doubt + rounding)
+            wrong &= _beyond(got, expected, fine, allowed + doubt + tol.ULPS * tol.EPS32 * terms)
             cause += ". Rounding could hide that, so both were run in float64"
     return Certificate(tuple(witness.findings("value", trial.outputs, wrong, got, expected, cause)))
 
@@ -92,7 +95,7 @@ def _allowances(trial: Trial, source: Traced) -> Iterator[tuple[dict[Leaf, float
     yield precision, moved
     for double in [d for f in dict.fromkeys([function, source]) if (d := trial.doubles.values(f))]:
         values = trial.values(double)
-        samples = noise.errors(trial, double, None, casts=1.0, arithmetic=1.0, uniform=unseen)
+        samples = noise.errors(trial, double, None, rounding=1.0, uniform=unseen)
         simulated = envelope(samples)
         for y in trial.outputs:
             felt = largest(simulated[y.span]) / (largest(values[y.span]) or 1)

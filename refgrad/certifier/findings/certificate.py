@@ -102,7 +102,7 @@ class Certificate:
             yield _row("against", " and ".join(self.oracles), "  ")
             if self.resolution is not None:
                 error = _rounded_up(self.resolution)
-                seen = f"a relative error of {error:.1g} in any argument's gradient"
+                seen = f"a relative error of {error:.1g} in an argument's whole gradient"
                 yield _row("would see", seen, "  ")
         for text in self.hidden:
             yield _row("hidden", text, "  ")

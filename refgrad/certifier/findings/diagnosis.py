@@ -8,8 +8,8 @@ from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.differences import Differences
 from refgrad.certifier.oracles.turn import Ruling, Turn
-from refgrad.certifier.tracing.layout import Leaf, Vectors, largest
-from refgrad.certifier.tracing.measures import blockwise, distance
+from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
+from refgrad.certifier.tracing.measures import blockwise, distance, scale_of
 
 # These choose the words of a report, and never a verdict.
 EXPLAINED = 1 / 16  # a cause may leave this share of the error unexplained
@@ -122,23 +122,22 @@ class _Symptoms:
         """One wrong element always differs by some factor, so the others must bear it out."""
         chosen = np.flatnonzero(self.wrong)
         chosen = chosen[:: 1 + chosen.size // SAMPLE]
-        claim, expected = (
-            x[:, chosen] / largest(self.expected) for x in (self.claim, self.expected)
-        )
+        unit = largest(self.expected[:, chosen])
+        claim, expected = self.claim[:, chosen] / unit, self.expected[:, chosen] / unit
         factor = float(np.sum(claim * expected) / np.sum(expected * expected))
-        blur = np.broadcast_to(self.ruling.tolerance, self.wrong.shape)[chosen] / largest(
-            self.expected
-        )
-        close = EXPLAINED * abs(factor - 1)
-        if not np.all(np.abs(claim - factor * expected) <= close * np.abs(expected) + blur):
-            return None
-        everywhere = self.matches(self.claim, factor * self.expected)
-        if not everywhere and (chosen.size < 2 or self.leaf.width == 2):
+
+        def fits(claim: Vectors, expected: Vectors, blur: Vector) -> Vector:
+            allowed = EXPLAINED * abs(factor - 1) * scale_of(expected) + blur
+            return distance(claim, factor * expected) <= allowed
+
+        least = self.ruling.blur + tol.AGREEMENT * unit
+        fitting = blockwise(fits, self.claim, self.expected, least)
+        everywhere = fitting[self.known].all()
+        if not everywhere and not (fitting[self.wrong].all() and chosen.size > self.leaf.width):
             return None
         where = "" if everywhere else ", in these elements"
-        precision = max(
-            tol.array_ulps(self.leaf.eps), float(np.min(blur / np.abs(expected).max(0)))
-        )
+        blur = np.broadcast_to(self.ruling.blur, self.wrong.shape)[chosen] / unit
+        precision = max(tol.array_ulps(self.leaf.eps), float(np.min(blur / scale_of(expected))))
         if abs(factor + 1) <= precision:
             return f"wrong sign{where}"
         repeats = self.repeats()

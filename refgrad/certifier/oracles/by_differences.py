@@ -119,6 +119,12 @@ class _Search:
             for _ in range(2):
                 yield direction(self.own, weights() * (x != 0))
                 yield direction(np.maximum(self.own, self.ordinary), weights())
+            # Small slopes and zeros move by themselves too, so that large ones do not drown them.
+            sizes = scale_of(self.claim[:, positions]) / (self.scale or 1)
+            bands = np.minimum(np.floor(np.log(sizes) / np.log(tol.GROSS)), tol.BANDS)
+            for band in np.unique(bands[bands > 0]):
+                yield direction(self.own, np.abs(weights()) * (bands == band) * (x != 0))
+                yield direction(self.own, weights() * (bands == band) * (x != 0))
 
     def measure(self, direction: Vector) -> tuple[Slope, Vector, Vector]:
         """The slope, what the rule is allowed, and under which cotangents the two disagree."""

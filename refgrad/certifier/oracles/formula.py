@@ -9,7 +9,7 @@ from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn, differs
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
-from refgrad.certifier.tracing.measures import blockwise, distance, quantile, scale_of
+from refgrad.certifier.tracing.measures import blockwise, distance, scale_of
 
 UNRESOLVED = (
     "the slope is too small even for float64 autodiff to resolve. Pass a formula that does not "
@@ -24,44 +24,42 @@ def resolution(turn: Turn, leaf: Leaf) -> float:
 
 def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
     claim, expected = turn.claim[:, leaf.span], truth.expected[:, leaf.span]
-    slack, top = tol.formula_slack(leaf.eps), largest(expected)
+    slack = tol.formula_slack(leaf.eps)
     suspects = judged & differs(leaf, claim, expected, slack)
     if truth.hull:
         suspects &= distance(claim, expected, leaf.limit) > truth.margin(leaf)
     if not suspects.any():
         return Ruling(leaf, "formula", suspects, expected, resolution=resolution(turn, leaf))
-    if (
-        truth.vouched
-        and (plainly := suspects & _beyond_rounding(turn, leaf, expected, tol.PLAINLY)).any()
-    ):
-        wrong = plainly | (suspects & _beyond_rounding(turn, leaf, expected, 1))
-        return Ruling(leaf, "formula", wrong, expected, slack * top)
+    if truth.vouched and not (turn.whole or turn.doubles.run_on):
+        plainly = suspects & _beyond_rounding(turn, leaf, expected, tol.PLAINLY)
+        if plainly.any():
+            wrong = suspects & _beyond_rounding(turn, leaf, expected, 1)
+            return Ruling(leaf, "formula", wrong, expected)
 
     error, own = distance(claim, expected, leaf.limit), scale_of(expected)
-    slack, typical = tol.formula_slack(turn.precision(leaf)), quantile(own, tol.TYPICAL)
+    slack, typical = tol.formula_slack(turn.precision(leaf)), turn.typical(leaf)
     allowed = np.maximum(slack * own, turn.doubt[leaf.span])
+    allowed += tol.GROSS * turn.truncation[leaf.span]  # solvers that run on still stop somewhere
     wrong = suspects & (error > allowed)
     noise = blur = np.zeros_like(own)
     if wrong.any():
-        # Where its terms cancel, an approximation keeps their error and not the result's.
         terms = turn.formula_amplification[leaf.span]
         noise = tol.ULPS * tol.EPS64 * terms
-        allowed = np.maximum(allowed, slack * np.minimum(terms, typical)) + noise
+        allowed = np.maximum(allowed, tol.approximation(slack, terms, typical)) + noise
         wrong &= error > allowed
     if wrong.any():
         blur = tol.ULPS * tol.EPS64 * turn.oracle_amplification[leaf.span]
 
     size = scale_of(claim)
     significant = judged & (size > noise + turn.doubt[leaf.span]) & ~truth.kinked(leaf)
-    blurred = blur > tol.COARSEST_RESOLUTION / 2 * np.maximum(size, quantile(size, tol.TYPICAL))
+    blurred = blur > tol.COARSEST_RESOLUTION / 2 * np.maximum(size, typical)
     finest = np.min(allowed / size, where=significant & (size >= typical), initial=np.inf)
     return Ruling(
         leaf,
         "formula",
         wrong & (error > allowed + blur),
         expected,
-        allowed + blur,
-        max(resolution(turn, leaf), 2 * finest if np.isfinite(finest) else 0.0),
+        resolution=max(resolution(turn, leaf), 2 * finest if np.isfinite(finest) else 0.0),
         undecided=wrong & significant & blurred,
         reason=UNRESOLVED,
     )

@@ -4,6 +4,8 @@ It has not shown its formula, so a small element is not excused by a large neigh
 within what rounding does to autodiff there, and together they must show no common factor.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from refgrad.certifier.oracles import noise, rounding
@@ -21,48 +23,40 @@ UNCLEAR = (
 
 def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
     got, expected = turn.got[:, leaf.span], truth.expected[:, leaf.span]
-    eps, top = turn.trial.coarsest(leaf), largest(expected)
+    eps, floor = turn.trial.coarsest(leaf), tol.floor(leaf.dtype)
     error, own = distance(got, expected, leaf.limit), scale_of(expected)
-    allowed = tol.ULPS * eps * own + tol.floor(leaf.dtype) + truth.margin(leaf)
-    wrong = judged & differs(leaf, got, expected) & (error > allowed)
+    allowed = tol.ULPS * eps * own + floor + truth.margin(leaf)
+    close = error <= allowed
+    wrong = judged & differs(leaf, got, expected) & ~close
     undecided = np.zeros_like(wrong)
     if wrong.any():
-        eps, simulated = turn.precision(leaf), _simulated(turn, leaf)
-        most = (
-            np.inf if rounding.vanishes(turn, truth, leaf) else tol.GROSS * largest(truth.expected)
-        )
+        simulated = _simulated(turn, leaf)
+        vanishes = rounding.vanishes(turn, truth, leaf)
+        most = np.inf if vanishes else tol.GROSS * largest((turn.whole or turn).got)
         wrong &= error > allowed + np.minimum(simulated, most)
-        allowed = allowed + tol.SAFETY * simulated + turn.conditioning[leaf.span]
-        undecided = wrong & (error <= allowed + np.minimum(tol.GROSS * own, _long_sum(eps) * top))
-        wrong &= ~undecided
-    smooth = judged & ~truth.kinked(leaf) & np.isfinite(error) & (own > tol.floor(leaf.dtype))
-    if wrong.any() or not top:
-        return Ruling(leaf, "formula", wrong, expected, allowed, 2 * tol.array_ulps(eps))
+        allowed = allowed + tol.SAFETY * simulated + (turn.conditioning + turn.drift)[leaf.span]
+        long_sum = max(tol.array_ulps(eps), tol.LONG_SUM_ULPS * min(eps, tol.EPS32))
+        unclear = allowed + np.minimum(tol.GROSS * own, long_sum * largest(expected))
+        wrong, undecided = wrong & (error > unclear), wrong & (error <= unclear)
+    if wrong.any():
+        return Ruling(leaf, "formula", wrong, expected, allowed)
 
-    factor = _Factor(np.where(smooth & np.isfinite(expected).all(0), expected, 0))
-    bias, scatter = factor.of(got - expected)
-    usual = tol.BIAS + tol.ESTIMATE_SAFETY * scatter
-    resolution = 2 * min(
-        usual, np.min(np.maximum(allowed / own, tol.array_ulps(eps)), where=smooth, initial=np.inf)
-    )
-    if abs(bias) > usual or resolution > tol.COARSEST_RESOLUTION:
+    smooth = judged & ~truth.kinked(leaf) & np.isfinite(expected).all(0) & (own > floor)
+    smooth &= np.isfinite(got).all(0)
+    finest = np.min(np.maximum(allowed / own, tol.array_ulps(eps)), where=smooth, initial=np.inf)
+    if finest > tol.BIAS and not turn.whole:
         if truth.kinked(leaf).all() or rounding.vanishes(turn, truth, leaf):
-            resolution = 2 * tol.formula_slack(eps)
-        elif abs(bias) > usual + _simulated_bias(turn, leaf, factor):
-            return Ruling(leaf, "formula", smooth, expected, allowed)
-        elif abs(bias) > usual:
-            undecided = smooth
-    if (
-        not smooth.any()
-        and top <= tol.floor(leaf.dtype)
-        and not rounding.vanishes(turn, truth, leaf)
-    ):
-        resolution = np.inf
-    return Ruling(leaf, "formula", wrong, expected, allowed, resolution, undecided, UNCLEAR)
-
-
-def _long_sum(eps: float) -> float:
-    return max(tol.array_ulps(eps), tol.LONG_SUM_ULPS * min(eps, tol.EPS32))
+            finest = tol.BIAS
+        elif smooth.any():
+            everything, *groups = _groups(turn, leaf, own, smooth, close)
+            finest = min(finest, _Factor(everything, got, expected).usual)
+            wrong, leaning = _leaning(turn, leaf, [everything, *groups], expected)
+            undecided |= leaning
+        elif (judged & (own > 0) & ~truth.kinked(leaf)).any():  # all of it underflows
+            finest = np.inf
+        else:
+            finest = tol.BIAS
+    return Ruling(leaf, "formula", wrong, expected, allowed, 2 * finest, undecided, UNCLEAR)
 
 
 def _simulated(turn: Turn, leaf: Leaf) -> Vector:
@@ -74,27 +68,51 @@ def _simulated(turn: Turn, leaf: Leaf) -> Vector:
     return turn.precision(leaf) * envelope(x[None, leaf.span] for x in amplified)
 
 
-def _simulated_bias(turn: Turn, leaf: Leaf, factor: _Factor) -> float:
-    """The common factor that the function's rounding gives autodiff, as when a norm is rounded."""
-    samples = (
-        sample[:, leaf.span]
-        for double in turn.doubles.yardsticks
-        for sample in noise.errors(turn.trial, double, turn.cotangents, casts=1.0, arithmetic=1.0)
-    )
-    return max((abs(factor.of(sample)[0]) for sample in samples), default=0.0)
+def _groups(
+    turn: Turn, leaf: Leaf, own: Vector, smooth: Vector, close: Vector
+) -> Iterator[np.ndarray]:
+    """All the elements, and then those that a branch or a tile of a kernel might hold: runs by
+    position, by the input's value and by the gradient's size."""
+    yield np.flatnonzero(smooth)
+    positions = np.flatnonzero(smooth & close)
+    if (count := min(tol.GROUPS, positions.size // tol.SMALLEST_GROUP)) > 1:
+        for key in (positions, turn.trial.x[leaf.span][positions], own[positions]):
+            yield from np.array_split(positions[np.argsort(key, kind="stable")], count)
+
+
+def _leaning(
+    turn: Turn, leaf: Leaf, groups: list[np.ndarray], expected: Vectors
+) -> tuple[Vector, Vector]:
+    """The groups whose common factor is wrong, and those whose factor is only unusual."""
+    got = turn.got[:, leaf.span]
+    wrong, unusual = np.zeros((2, got.shape[1]), bool)
+    for number, group in enumerate(groups):
+        factor = _Factor(group, got, expected)
+        # Alike elements round alike, so a group may lean further than the whole.
+        usual = factor.usual + (tol.BIAS if number else 0)
+        if abs(factor.bias) > usual:
+            unusual[group] = True
+            samples = (
+                sample[:, leaf.span]
+                for double in turn.doubles.yardsticks
+                for sample in noise.errors(turn.trial, double, turn.cotangents, rounding=1.0)
+            )
+            rounded = max((abs(factor.fit(sample)[0]) for sample in samples), default=0.0)
+            wrong[group] |= abs(factor.bias) > usual + rounded
+    return wrong, unusual
 
 
 class _Factor:
-    """Fits a multiple of the expected gradient to an error. Rounding errors average out."""
+    """The multiple of the expected gradient that best fits the error. Rounding averages out."""
 
-    def __init__(self, expected: Vectors) -> None:
-        self.unit = largest(expected) or 1.0
-        self.shape = expected / self.unit
-        self.weight = float(np.sum(self.shape**2)) or 1.0
+    def __init__(self, group: np.ndarray, got: Vectors, expected: Vectors) -> None:
+        self.group, self.unit = group, largest(expected[:, group])
+        self.shape = expected[:, group] / self.unit
+        self.bias, scatter = self.fit(got - expected)
+        self.usual = tol.BIAS + tol.ESTIMATE_SAFETY * scatter
 
-    def of(self, error: Vectors) -> tuple[float, float]:
+    def fit(self, error: Vectors) -> tuple[float, float]:
         """The multiple, and its standard error."""
-        error = np.where((self.shape != 0) & np.isfinite(error), error / self.unit, 0)
-        multiple = float(np.sum(error * self.shape)) / self.weight
-        residual = (error - multiple * self.shape) * self.shape
-        return multiple, float(np.linalg.norm(residual)) / self.weight
+        error, weight = np.nan_to_num(error[:, self.group] / self.unit), np.sum(self.shape**2)
+        multiple = np.sum(error * self.shape) / weight
+        return multiple, np.linalg.norm((error - multiple * self.shape) * self.shape) / weight

@@ -32,24 +32,24 @@ def errors(
     cotangents: Vectors | None,
     *,
     inputs: float = 0.0,
+    results: float = 0.0,
     **levels: float,
 ) -> Iterator[Vectors]:
     """Samples of the error in a program's gradients, or with no `cotangents` in its values.
 
-    The inputs and cotangents are off by `inputs` of their own ulps, and `levels` are a `Noise`'s.
+    The `inputs` are off by so much, or by their own ulp if that is less. The cotangents are off by
+    `results` of their ulps, and `levels` are a `Noise`'s.
     """
+    uniform = levels.get("uniform", 0.0)
 
     def sample(strength: float, salt: Any) -> Vectors:
-        uniform = levels.get("uniform", 0.0)
-        sizes = [
-            layout.spread(lambda leaf: strength * (inputs * leaf.eps + uniform))
-            for layout in (trial.inputs, trial.outputs)
-        ]
-        x = shaken(trial.x, sizes[0], salt)
+        size = trial.inputs.spread(lambda x: strength * (tol.SAFETY * min(inputs, x.eps) + uniform))
+        x = shaken(trial.x, size, salt)
         noise = Noise(salt, **{k: strength * v for k, v in levels.items()}) if levels else None
         if cotangents is None:
             return trial.values(double, x, noise=noise)[None]
-        return trial.pull(double, shaken(cotangents, sizes[1], salt), x, noise=noise)
+        size = trial.outputs.spread(lambda y: strength * (results * y.eps + uniform))
+        return trial.pull(double, shaken(cotangents, size, salt), x, noise=noise)
 
     exact = sample(0.0, SALTS[0])
     for salt in SALTS:

@@ -11,6 +11,7 @@ import numpy as np
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn
+from refgrad.certifier.tracing.jaxprs import spacing
 from refgrad.certifier.tracing.layout import Leaf, Vector, largest
 from refgrad.certifier.tracing.measures import blockwise, distance, scale_of
 from refgrad.certifier.trial import Trial
@@ -25,28 +26,26 @@ def judge(turn: Turn, truth: Truth, leaf: Leaf) -> Ruling:
         )
         if not wrong.any():
             break
-    return Ruling(leaf, "rounding", wrong | _lost(turn, leaf), exact)
+    short = largest(turn.truncation[leaf.span]) / (largest(exact) or 1)
+    return Ruling(leaf, "rounding", wrong | _lost(turn, leaf), exact, resolution=2 * short)
 
 
 def _allowances(turn: Turn, truth: Truth, leaf: Leaf) -> Iterator[Vector | float]:
     """Any of these excuses an error. The cheapest to measure come first."""
-    top = largest(turn.claim[:, leaf.span])
-    basic = tol.array_ulps(leaf.eps) * top + tol.floor(leaf.dtype)
-    yield basic
-    yield (basic := basic + turn.conditioning[leaf.span])
-    if turn.doubles.run_on:
-        yield (basic := basic + _truncation(turn, leaf))
+    top, floor = largest(turn.claim[:, leaf.span]), tol.floor(leaf.dtype)
+    yield tol.array_ulps(leaf.eps) * top + floor
+    basic = floor + turn.conditioning[leaf.span] + _truncation(turn, leaf)
+    yield basic + tol.array_ulps(leaf.eps) * top
     yield (basic := basic + tol.array_ulps(turn.precision(leaf)) * top)
-    yield (basic := basic + turn.cast_error[leaf.span])
     # A gradient that has lost every digit is wrong even if autodiff's has too, unless it is 0.
     simulated = turn.autodiff_error if turn.doubles.yardsticks else turn.own_error
-    yield basic + np.minimum(simulated[leaf.span], tol.GROSS * largest(turn.claim))
+    yield (most := basic + np.minimum(simulated[leaf.span], tol.GROSS * largest(turn.claim)))
+    yield most + turn.drift[leaf.span]
     if vanishes(turn, truth, leaf):
         yield basic + tol.SAFETY * largest(np.maximum(simulated, turn.own_error)[leaf.span])
-    if plain := turn.doubles.plain_autodiff:  # long sums and library routines round many times
-        error = scale_of((turn.trial.on_device(plain, turn.cotangents) - turn.claim)[:, leaf.span])
+    if turn.plain is not None:  # long sums and library routines round many times
         limit = tol.LONG_SUM_ULPS * min(leaf.eps, tol.EPS32) * top
-        yield basic + min(tol.ULPS * largest(error), limit)
+        yield basic + min(tol.ULPS * largest((turn.plain - turn.claim)[:, leaf.span]), limit)
 
 
 def vanishes(turn: Turn, truth: Truth, leaf: Leaf) -> bool:
@@ -58,28 +57,27 @@ def vanishes(turn: Turn, truth: Truth, leaf: Leaf) -> bool:
 
 
 def _lost(turn: Turn, leaf: Leaf) -> Vector:
-    """Zeros that no rounding explains, however small beside the rest: something overflowed or
-    underflowed on the way, though the function's own dtypes had room for the result."""
-    exact, function = turn.claim[:, leaf.span], turn.trial.subject.function
-    floor = max(map(tol.floor, function.dtypes)) * max(1, largest(exact))
-    lost = blockwise(
-        lambda got, exact: ~got.any(0) & (scale_of(exact) > tol.UNDERFLOW_GAIN * floor),
-        turn.got[:, leaf.span],
-        exact,
-    )
-    for simulated in ("conditioning", "own_error"):
-        if lost.any():
-            lost &= scale_of(exact) > tol.SAFETY * getattr(turn, simulated)[leaf.span]
+    """Zeros that no cancellation explains, however small beside the rest: something overflowed or
+    underflowed on the way, though the function's own dtypes have room for the result."""
+    got, exact = turn.got[:, leaf.span], turn.claim[:, leaf.span]
+    least = max(tol.floor(dtype) / spacing(dtype) for dtype in turn.trial.subject.function.dtypes)
+    least *= max(1, largest(exact))  # above this, what it is made of has all its digits
+    lost = blockwise(lambda got, exact: ~got.any(0) & (scale_of(exact) > least), got, exact)
+    if lost.any():
+        own = scale_of(exact)
+        lost &= own > tol.SAFETY * (turn.conditioning + turn.own_error)[leaf.span]
     return lost
 
 
-def _truncation(turn: Turn, leaf: Leaf) -> float:
+def _truncation(turn: Turn, leaf: Leaf) -> Vector | float:
     """How far short of their limit the rule's solvers stop, up to what is reasonable."""
+    if not turn.doubles.run_on:
+        return 0.0
     trial = turn.trial
-    as_run = Trial(trial.doubles.as_run, trial.args, trial.seed)
-    short = (Turn(as_run, turn.cotangents).claim - turn.claim)[:, leaf.span]
-    reasonable = max(tol.SOLVER_ERROR, tol.SOLVER_GAIN * shortfall(as_run, trial))
-    return min(tol.SAFETY * largest(short), reasonable * largest(turn.claim[:, leaf.span]))
+    forward = shortfall(Trial(trial.doubles.as_run, trial.args, trial.seed), trial)
+    reasonable = max(tol.SOLVER_ERROR, tol.SOLVER_GAIN * forward)
+    most = reasonable * largest(turn.claim[:, leaf.span])
+    return np.minimum(tol.SAFETY * turn.truncation[leaf.span], most)
 
 
 def shortfall(as_run: Trial, converged: Trial) -> float:

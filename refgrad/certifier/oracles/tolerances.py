@@ -22,7 +22,7 @@ SAFETY = 2  # times the largest of a few simulated errors, which the real one ma
 ESTIMATE_SAFETY = 4  # times an error that is estimated from the data, and not simulated
 BIAS = 1.5 * APPROXIMATION  # of a hidden rule: a rounded constant or two, which all elements share
 SOLVER_ERROR = 0.01  # of the largest gradient: a solver may stop this far from its limit
-SOLVER_GAIN = 64  # or this many times as far as the function's own solver stops
+SOLVER_GAIN = 8  # or this many times as far as the function's own solver stops
 
 # ---------------------------------------------------------------- limits on the allowances
 
@@ -30,7 +30,6 @@ COARSEST_RESOLUTION = 0.02  # of a certificate; at half of it, a fault starts to
 GROSS = 1 / 16  # of the largest gradient: no mere rounding error
 TYPICAL = 0.75  # the quantile of an array's gradients by which an approximation is measured
 PROPORTION = 2**6  # times a value's own size, beyond which a neighbour such as -1e9 excuses nothing
-UNDERFLOW_GAIN = 2**16  # times the floor: a later factor may lift what underflowed this far
 RESOLVED = 1 / 4  # of the largest gradient: finite differences must see such an error anywhere
 PLAINLY = 64  # times what rounding could do: so large a fault needs no simulation to tell
 
@@ -51,6 +50,8 @@ FAR = 2.0**8  # times an input's size: a result that ignores so long a step does
 LARGEST_SCALE, SMALLEST_SCALE = 30, 50  # binary orders by which a cotangent is scaled up and down
 SOLVER_SCALE = 20  # the same for a rule that iterates: a mean over a million terms
 UNEVEN = 16  # binary orders between the large rows of a cotangent and its small ones
+SPARSE = 1 / 16  # the share of a sparse cotangent that is not 0
+UNIFORM = 4 / 3  # its bits alternate, so a running sum rounds it the same way at every step
 MARGIN = 2  # binary orders kept clear of a dtype's limits
 DWARFED = 2.0**-10  # of a result's largest element; those below get a turn alone
 
@@ -61,6 +62,9 @@ SAMPLES = 12  # of each kind of simulated error
 DIRECTIONS = 8  # arrays that finite differences move one at a time; more than that move in groups
 EVERY_COORDINATE = 32  # elements of an array, up to which each is moved alone
 COORDINATE_BUDGET = 256  # how many elements of a larger array may be
+BANDS = 4  # of sizes among a gradient's elements, which finite differences also move apart
+GROUPS = 8  # into which a hidden rule's elements are cut, by each of three orders
+SMALLEST_GROUP = 8
 WITNESSES = 8  # elements that are moved alone once a rule is known to be wrong
 AIMED = 24  # kinked elements that get samples of their own
 WINDOW = 64  # kinked elements that are examined jointly
@@ -85,6 +89,12 @@ def array_ulps(eps: float) -> float:
 def formula_slack(eps: float) -> float:
     """The relative error of an approximation that is finer than the dtype."""
     return max(array_ulps(min(eps, EPS32)), min(eps / 2, APPROXIMATION))
+
+
+def approximation(slack: Vector | float, amplification: Vector, typical: Vector | float) -> Vector:
+    """Where terms cancel, an approximation keeps their error and not the result's. A simulation
+    counts every operation, and an approximation is in one."""
+    return slack * np.minimum(amplification / ULPS, typical)
 
 
 def negligible(eps: float, own: Vector, top: float) -> Vector:

@@ -10,15 +10,21 @@ from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.doubles import Double
 from refgrad.certifier.tracing.failures import Hidden
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
-from refgrad.certifier.tracing.measures import blockwise, distance, envelope, scale_of
+from refgrad.certifier.tracing.measures import blockwise, distance, envelope, quantile, scale_of
 from refgrad.certifier.trial import Trial
 
 
 class Turn:
     """Rows are cotangents, and columns are the elements of the inputs."""
 
-    def __init__(self, trial: Trial, cotangents: Vectors) -> None:
+    def __init__(self, trial: Trial, cotangents: Vectors, whole: Turn | None = None) -> None:
+        """`whole` is the turn of whose cotangents these are a few elements."""
         self.trial, self.doubles, self.cotangents = trial, trial.doubles, cotangents
+        self.whole = whole
+
+    def typical(self, leaf: Leaf) -> float:
+        """The size of an ordinary element of the gradient."""
+        return quantile((self.whole or self).claim[:, leaf.span], tol.TYPICAL)
 
     @cached_property
     def got(self) -> Vectors:
@@ -51,25 +57,40 @@ class Turn:
 
     @cached_property
     def conditioning(self) -> Vector:
-        """What an ulp or two in the inputs does, which may be to cross a nearby kink."""
+        """What float32's ulps in the inputs do, as a library routine's rounding would. Where the
+        function's own arithmetic cannot be simulated, the inputs' whole ulps stand in for it."""
         double = self.doubles.formula or self.doubles.oracle
-        return self._simulated([double] if double else [], inputs=tol.SAFETY)
+        seen = self.doubles.oracle and self.trial.subject.function.opened
+        return self._simulated([double] if double else [], inputs=tol.EPS32 if seen else np.inf)
 
     @cached_property
-    def cast_error(self) -> Vector:
-        """What the function's own casts do to plain autodiff."""
-        return self._simulated(self.doubles.yardsticks, casts=1.0)
+    def drift(self) -> Vector:
+        """What the rounding of the forward pass does, which may be to cross a nearby kink."""
+        return self._simulated(self.doubles.drifting, rounding=1.0)
 
     @cached_property
     def autodiff_error(self) -> Vector:
         """What all of the function's rounding does to plain autodiff."""
-        return self._simulated(self.doubles.yardsticks, inputs=1.0, casts=1.0, arithmetic=1.0)
+        return self._simulated(self.doubles.yardsticks, results=1.0, rounding=1.0)
 
     @cached_property
     def own_error(self) -> Vector:
         """What the rule's own rounding does, were there no limit to the range of its dtypes."""
         formula = self.doubles.formula
-        return self._simulated([formula] if formula else [], inputs=1.0, casts=1.0, arithmetic=1.0)
+        return self._simulated([formula] if formula else [], results=1.0, rounding=1.0)
+
+    @cached_property
+    def plain(self) -> Vectors | None:
+        """What plain autodiff really gives in the user's dtypes."""
+        program = self.doubles.plain_autodiff
+        return self.trial.on_device(program, self.cotangents) if program else None
+
+    @cached_property
+    def truncation(self) -> Vector:
+        """How far short of their limit the rule's solvers stop."""
+        if not (self.doubles.run_on and (as_run := self.doubles.as_run.formula)):
+            return np.broadcast_to(0.0, self.trial.inputs.size)
+        return self.trial.inputs.largest(self.trial.pull(as_run, self.cotangents) - self.claim)
 
     @cached_property
     def unsteadiness(self) -> Vector:
@@ -103,7 +124,7 @@ class Ruling:
     question: str  # "formula" or "rounding"
     wrong: Vector
     expected: Vectors  # NaN where it was not found out
-    tolerance: Vector | float = 0.0
+    blur: Vector | float = 0.0  # how far the measurement of either side may be off
     resolution: float = 0.0  # the smallest factor off 1 that would have shown
     undecided: Vector | None = None
     reason: str = ""  # why those are undecided

@@ -18,6 +18,7 @@ from refgrad.certifier.tracing.subject import Subject, Traced
 from refgrad.certifier.tracing.widening import (
     Differentiable,
     Jittering,
+    JitteringForward,
     Noise,
     Widening,
     key_of,
@@ -87,6 +88,18 @@ class Reversed(Double):
         return Jittering.of(jaxpr, noise=noise).run(jaxpr, jax.tree.leaves((constants, args)))
 
 
+class Drifting(Double):
+    """Exact autodiff of an opened function, at the values that its rounding leads to."""
+
+    def _noisy(self, noise: Noise, constants: list, *args: list) -> list:
+        options = {"noise": noise, "platform": self.doubles.subject.device.platform}
+        return with_pullback(
+            lambda variables, others: self._run(
+                JitteringForward, constants, variables, others, **options
+            )
+        )(*args)[1]
+
+
 class Doubles:
     """Their solvers stop as the user's do. In those of `converged`, they run on."""
 
@@ -135,21 +148,30 @@ class Doubles:
         return self._started(Double, self.subject.opened_fwd)
 
     @cached_property
+    def _pullbacks(self) -> dict[Traced, Jaxpr]:
+        """Plain autodiff of the function, unless its gradient is not meant, and of the truth."""
+        subject = self.subject
+        functions = dict.fromkeys([subject.surrogate or subject.function, subject.truth])
+        traced = {f: self._traced(with_pullback(p)) for f in functions if (p := self.plain(f))}
+        return {f: jaxpr for f, jaxpr in traced.items() if not isinstance(jaxpr, Hidden)}
+
+    @cached_property
     def yardsticks(self) -> list[Double]:
-        """Plain autodiff of the function and of the truth, to be rounded as their dtypes say."""
-        functions = map(self.plain, dict.fromkeys([self.subject.truth, self.subject.function]))
-        pullbacks = [self._traced(with_pullback(function)) for function in functions if function]
-        return [Double(jaxpr, self) for jaxpr in pullbacks if not isinstance(jaxpr, Hidden)]
+        """Plain autodiff, to be rounded as its dtypes say."""
+        return [Double(jaxpr, self) for jaxpr in self._pullbacks.values()]
+
+    @cached_property
+    def drifting(self) -> list[Double]:
+        return [Drifting(f.opened, self) for f in self._pullbacks if f.opened]
 
     @cached_property
     def plain_autodiff(self) -> Program | None:
-        """Autodiff of the true function, run as the rule is."""
-        plain, subject = self.oracle and self.plain(self.subject.truth), self.subject
-        return (
-            Program(with_pullback(plain), subject.pullback_example, subject.on_device)
-            if plain
-            else None
-        )
+        """The first yardstick, run as the rule is."""
+        subject = self.subject
+        for function in self._pullbacks:
+            if plain := self.plain(function):
+                return Program(with_pullback(plain), subject.pullback_example, subject.on_device)
+        return None
 
     def plain(self, function: Traced) -> Flat | Hidden:
         """The function with no rule in it, in the user's dtypes."""

@@ -47,7 +47,7 @@ class Looping(Walker):
         if not jaxprs.is_solver(eqn):
             end = _reversible(turn, count, tests, steps, start)
         elif self.run_on:
-            end = lax.fori_loop(np.int32(0), (RUN_ON - 1) * count, further, end)
+            end = lax.fori_loop(np.int32(0), (RUN_ON - 1) * (count % LONGEST), further, end)
         return [jnp.where(count < LONGEST, x, np.nan) if is_inexact(x) else x for x in end]
 
 

@@ -101,8 +101,7 @@ class Noise(NamedTuple):
     """How much simulated rounding a run has."""
 
     salt: Any = np.uint64(0)
-    casts: Any = 0.0  # in spacings of the narrower format; a matrix unit's operands count too
-    arithmetic: Any = 0.0  # in spacings of each operation's own dtype
+    rounding: Any = 0.0  # in spacings of the format that each operation rounds to
     uniform: Any = 0.0  # a relative error in every result, whatever its dtype
 
 
@@ -118,14 +117,19 @@ class Jittering(Widening):
     def primitive(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         noise = self.noise
         if coarse := devices.operand_spacing(eqn, self.platform):
-            inputs = [self._rounded(x, noise.casts * coarse) for x in inputs]
-        level = noise.casts if eqn.primitive.name in jaxprs.CASTS else noise.arithmetic
+            inputs = [self._rounded(x, noise.rounding * coarse) for x in inputs]
         spacings = [jaxprs.rounding(eqn, var.aval) for var in eqn.outvars]
         return [
-            self._rounded(y, level * spacing + noise.uniform) if spacing else y
+            self._rounded(y, noise.rounding * spacing + noise.uniform) if spacing else y
             for y, spacing in zip(super().primitive(eqn, inputs), spacings)
         ]
 
     def _rounded(self, x: Any, amplitude: Any) -> Any:
         salt = self.noise.salt + np.uint64(next(self.sites) << 32)
-        return x * (1 + amplitude * scrambled(jnp.asarray(x), salt))
+        return x + lax.stop_gradient(
+            jnp.where(jnp.isinf(x), 0, x) * amplitude * scrambled(jnp.asarray(x), salt)
+        )
+
+
+class JitteringForward(Jittering, Differentiable):
+    """Reversed, it gives the exact gradient along a forward pass that rounds."""
