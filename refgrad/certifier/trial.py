@@ -128,10 +128,13 @@ class Trial:
         """The first is signed and the last positive. A NaN or infinite result gets none."""
         large = max(self.inputs.size, self.outputs.size) > tol.LARGE
         dead = self.actual_nans | ~np.isfinite(self.true_values())
-        rows = np.asarray(self.signed(2 if large else 4, self.outputs.size), self.outputs.compact)
+        # As under a mean, where the rounding errors of half precision all lean one way.
+        uniform = tol.UNIFORM if self.subject.function.coarsest > tol.EPS32 and not large else ()
+        count = 2 if large else 4 + len(uniform) // 2
+        rows = np.asarray(self.signed(count, self.outputs.size), self.outputs.compact)
         np.abs(rows[-1], out=rows[-1])
-        if not large and self.subject.function.coarsest > tol.EPS32:
-            rows[-2] = tol.UNIFORM  # as under a mean, where half precision's errors do not cancel
+        for row, value in zip(rows[2:], uniform):
+            row[:] = value
         rows[:, dead] = 0
         for row in rows:
             row[:] = self.outputs.rounded(row)

@@ -50,7 +50,11 @@ def _in_turns(trial: Trial) -> Certificate:
     for part, mask in () if whole.findings else _parts(turn):
         narrower = Turn(trial, trial.cotangents * mask, turn if part is Part.ELEMENTS else None)
         if (result := _judged(narrower, part, bool(outside))).findings:
-            return replace(result, oracles=whole.oracles)
+            when = f". Here {_named(trial, mask)} alone has a cotangent"
+            found = tuple(
+                replace(f, cause=f.cause.removesuffix(".") + when) for f in result.findings
+            )
+            return replace(result, findings=found, oracles=whole.oracles)
         reasons.append(result.reason)
     return replace(whole, reason=next(filter(None, reasons), ""))
 
@@ -72,6 +76,17 @@ def _parts(turn: Turn) -> Iterator[tuple[Part, Vector]]:
         yield Part.ELEMENTS, np.isin(np.arange(outputs.size), ends)
     elif (suspect := _suspect(trial, doubles.formula, doubles.oracle)) is not None:
         yield Part.ELEMENTS, suspect
+
+
+def _named(trial: Trial, mask: Vector) -> str:
+    leaf = trial.outputs.leaf_at(position := int(mask.argmax()))
+    if mask.sum() == 1 < leaf.size:
+        return f"{leaf}{list(leaf.index(position - leaf.start))}"
+    return (
+        str(leaf)
+        if mask[leaf.span].sum() == mask.sum() == leaf.width * leaf.size
+        else "a small part of the result"
+    )
 
 
 def _suspect(trial: Trial, formula: Double, oracle: Double) -> Vector | None:

@@ -132,7 +132,11 @@ class _Symptoms:
 
         least = self.ruling.blur + tol.AGREEMENT * unit
         fitting = blockwise(fits, self.claim, self.expected, least)
-        everywhere = fitting[self.known].all()
+        # A blur lets a factor near 1 fit the other elements too, so they must lean its way.
+        rest = np.flatnonzero(self.known & ~self.wrong)[:SAMPLE]
+        a, b = self.claim[:, rest] / unit, self.expected[:, rest] / unit
+        leaning = np.sum((a - factor * b) ** 2) <= np.sum((a - b) ** 2) + tol.AGREEMENT**2
+        everywhere = leaning and fitting[self.known].all()
         if not everywhere and not (fitting[self.wrong].all() and chosen.size > self.leaf.width):
             return None
         where = "" if everywhere else ", in these elements"

@@ -24,6 +24,7 @@ def judge(turn: Turn, leaf: Leaf, elements: Vector, why: str) -> Ruling:
         rounding = tol.ULPS * scale_of((turn.got - turn.claim)[:, leaf.span])
         cancelled = np.minimum(rounding, slack * quantile(own, tol.TYPICAL))
         allowed = np.maximum(np.maximum(slack * own, cancelled), turn.doubt[leaf.span])
+        allowed += tol.GROSS * turn.truncation[leaf.span]
     else:
         unsteady = np.minimum(tol.ULPS * turn.unsteadiness[leaf.span], tol.GROSS * largest(own))
         allowed = tol.array_ulps(eps) * own + unsteady + tol.floor(leaf.dtype)

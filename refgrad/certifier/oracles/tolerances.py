@@ -51,7 +51,7 @@ LARGEST_SCALE, SMALLEST_SCALE = 30, 50  # binary orders by which a cotangent is 
 SOLVER_SCALE = 20  # the same for a rule that iterates: a mean over a million terms
 UNEVEN = 16  # binary orders between the large rows of a cotangent and its small ones
 SPARSE = 1 / 16  # the share of a sparse cotangent that is not 0
-UNIFORM = 4 / 3  # its bits alternate, so a running sum rounds it the same way at every step
+UNIFORM = (4 / 3, 0.7)  # two, since the errors of a running sum of one may happen to cancel
 MARGIN = 2  # binary orders kept clear of a dtype's limits
 DWARFED = 2.0**-10  # of a result's largest element; those below get a turn alone
 
