@@ -4,10 +4,15 @@ import jax
 import pytest
 
 from refgrad import Certifier
-from tests.corpus import allowances, cases, further, sceptical, slack
+from tests.corpus import allowances, cases, further, recipes, sceptical, slack
 
-CASES = cases.CASES + further.CASES + sceptical.CASES + slack.CASES + allowances.CASES
-UNDECIDABLE = {  # hidden, with the evidence lost to rounding: inconclusive at worst
+CASES = (
+    cases.CASES + further.CASES + sceptical.CASES + slack.CASES + allowances.CASES + recipes.CASES
+)
+UNDECIDABLE = {  # the evidence is lost to rounding, so these may be inconclusive, but never wrong
+    "distances_by_expansion_wrong",
+    "foreign_forward_rounded_phase_wrong",
+    "small_argument_loses_its_digits_wrong",
     "opaque_backward_in_bfloat16_wrong",
     "opaque_bfloat16",
     "opaque_float16",

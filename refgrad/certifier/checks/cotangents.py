@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,13 +29,18 @@ def parts(trial: Trial, g: Vector) -> Iterator[tuple[str, Vector, Vector]]:
     yield "few rows", g * _along(trial, _rows, some(tol.SPARSE)), g
     yield "zero columns", g * _along(trial, _columns, some(1 / 2)), g
     yield "one sign", g * (g > 0), g
+    if g.size <= tol.LARGE:
+        most = max((_rows(result)[0] for result in trial.outputs), default=0)
+        for count in range(1, min(most, tol.LIVE_ROWS)):
+            yield f"{count} rows", g * _along(trial, _rows, partial(_first, count)), g
     ones = np.sign(positive)
+    ends = _along(trial, _rows, lambda size: np.isin(np.arange(size), [0, size - 1]))
+    yield "equal rows at both ends", ones * ends, positive
     yield "all ones", ones, positive
-    odd = _along(trial, _columns, lambda size: np.arange(size) % 2 == 1)
-    even = _along(
-        trial, _columns, lambda size: (np.arange(size) % 2 == 0) & (np.arange(size) < size - 1)
-    )
-    yield "rows that sum to zero", ones * even - ones * odd, 2 * ones
+    for lines, axis in (("rows", _columns), ("columns", _rows)):
+        odd = _along(trial, axis, lambda size: np.arange(size) % 2 == 1)
+        even = _along(trial, axis, lambda size: np.roll(np.arange(size) % 2 == 1, -1))
+        yield f"{lines} that sum to zero", ones * even - ones * odd, 2 * ones
 
 
 def one_hot(trial: Trial) -> Vector:
@@ -46,6 +52,10 @@ def one_hot(trial: Trial) -> Vector:
 def first_rows(trial: Trial) -> Vector:
     """The first half of each result, as if the rest were padding."""
     return _along(trial, _rows, lambda size: np.arange(size) < (size + 1) // 2)
+
+
+def _first(count: int, size: int) -> Vector:
+    return np.arange(size) < count
 
 
 def _rows(result: Leaf) -> tuple[int, int]:
@@ -75,9 +85,10 @@ class Room:
     """By how many binary orders the cotangent can be scaled."""
 
     safe: int  # either way, with room for squares of all the data in every dtype on the way
-    outer: int  # the same for typical data, in the dtypes of the arguments and results
-    up: int  # until it or the gradient overflows
-    down: int  # until it is subnormal
+    up: int  # as far as the dtypes of the arguments and results allow
+    down: int
+    highest: int  # as far as the cotangent's own dtype allows
+    lowest: int
     narrowest_at_ends: bool  # whether no dtype on the way has a shorter range than those
 
     @classmethod
@@ -90,11 +101,16 @@ class Room:
         extreme = _orders(map(largest, [*data, *(values[y.span] for y in outputs)]))
         typical = _orders(quantile(x, 1 - tol.TYPICAL) for x in data)
         safe = int(max(0, inner - extreme) / 2)
+        results = [jnp.finfo(y.dtype) for y in outputs.leaves]
+        normal = min(-info.minexp for info in results) - tol.MARGIN
+        # A type of short range is used up to its limit, and a long one leaves room for squares.
+        down = normal if normal < tol.UNEVEN else (ends - typical) / 2
         return cls(
             safe,
-            max(safe, int((ends - typical) / 2)),
             max(safe, int(ends - np.log2(max(1, largest(gradient)))) - tol.MARGIN),
-            min(-jnp.finfo(y.dtype).minexp for y in outputs.leaves) - tol.MARGIN,
+            max(safe, int(down)),
+            min(info.maxexp for info in results) - tol.MARGIN,
+            normal + min(info.nmant for info in results),
             inner == ends,
         )
 

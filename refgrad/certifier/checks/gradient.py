@@ -1,6 +1,6 @@
 """The rule's gradient is the function's, in every element, for all results and for each alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -16,7 +16,7 @@ from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn
 from refgrad.certifier.tracing import jaxprs
 from refgrad.certifier.tracing.doubles import Double
-from refgrad.certifier.tracing.layout import Leaf, Vector, largest
+from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
 from refgrad.certifier.tracing.measures import quantile
 from refgrad.certifier.trial import Trial
 
@@ -68,14 +68,12 @@ def _parts(turn: Turn) -> Iterator[tuple[Part, Vector]]:
         return
     if (dwarfed := _dwarfed_results(trial)).any() and doubles.formula:
         yield Part.ELEMENTS, dwarfed
-    # In half precision, one term of a long sum may be wrong within the slack of the whole.
-    if max(map(trial.coarsest, trial.inputs), default=0) <= tol.EPS32:
-        return
-    if not doubles.formula:
-        ends = [end for y in outputs for end in (y.start, y.span.stop - 1)]
-        yield Part.ELEMENTS, np.isin(np.arange(outputs.size), ends)
-    elif (suspect := _suspect(trial, doubles.formula, doubles.oracle)) is not None:
-        yield Part.ELEMENTS, suspect
+    # One term of a sum may be wrong within the slack of the whole.
+    coarse = max(map(trial.coarsest, trial.inputs), default=0) > tol.EPS32
+    if coarse or any(outputs.size >= tol.LONG_SUM * leaf.size for leaf in trial.inputs):
+        pull = turn.claims if coarse else trial.rule
+        if (suspect := _suspect(trial, pull, doubles.oracle)) is not None:
+            yield Part.ELEMENTS, suspect
 
 
 def _named(trial: Trial, mask: Vector) -> str:
@@ -89,20 +87,21 @@ def _named(trial: Trial, mask: Vector) -> str:
     )
 
 
-def _suspect(trial: Trial, formula: Double, oracle: Double) -> Vector | None:
-    """The element of the results through which the two differ most, found by bisection."""
-    positions = np.arange(trial.outputs.size)
+def _suspect(trial: Trial, pull: Callable[[Vectors], Vectors], oracle: Double) -> Vector | None:
+    """The element of the results through which rule and oracle differ most, by bisection."""
     sizes = trial.inputs.largest(trial.pull(oracle, trial.cotangents[:1]))
 
     def mask(span: range) -> Vector:
-        return (span.start <= positions) & (positions < span.stop)
+        chosen = np.zeros(trial.outputs.size, bool)
+        chosen[span.start : span.stop] = True
+        return chosen
 
     def gap(span: range) -> float:
         cotangent = trial.cotangents[:1] * mask(span)
-        return largest((trial.pull(formula, cotangent) - trial.pull(oracle, cotangent)) / sizes)
+        return largest((pull(cotangent) - trial.pull(oracle, cotangent)) / sizes)
 
     span = range(trial.outputs.size)
-    if gap(span) <= tol.array_ulps(tol.EPS32):
+    if gap(span) <= tol.LONG_SUM_ULPS * tol.EPS64:
         return None
     while len(span) > 1:
         span = max(span[: len(span) // 2], span[len(span) // 2 :], key=gap)
@@ -135,7 +134,7 @@ def _judged(turn: Turn, part: Part, outside: bool) -> Certificate:
             # One part may depend on an argument too little for an oracle to resolve it.
             if part is Part.WHOLE:
                 reasons += [_undecided(ruling), _unresolved(ruling)]
-            elif not truth.blind.all() and not turn.doubles.formula:
+            elif part is Part.RESULT and not truth.blind.all() and not turn.doubles.formula:
                 reasons.append(_undecided(ruling))
     spoke = {
         AUTODIFF: not truth.blind.all() or not truth.blind.size,
@@ -176,8 +175,8 @@ def _unresolved(ruling: Ruling) -> str:
         return ""
     return (
         f"in the gradient of {ruling.leaf}, rounding could hide an error of "
-        f"{tol.COARSEST_RESOLUTION / 2:.0%}. Try a wider dtype, or pass a plain JAX version as "
-        "reference=."
+        f"{tol.COARSEST_RESOLUTION / 2:.0%}. Try a wider dtype or a better conditioned point, and "
+        "give a hidden function a plain version as reference=."
     )
 
 

@@ -1,7 +1,7 @@
 """The third question: is the rule linear, under cotangents as training makes them?
 
 They are huge or tiny, have exact zeros and zero rows, are one-hot or all ones, and have rows of
-very different sizes.
+very different sizes. A formula that is linear by construction is tried only for its range.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +16,8 @@ from refgrad.certifier.findings import witness
 from refgrad.certifier.findings.certificate import Certificate, Finding
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
+from refgrad.certifier.tracing.measures import distance
+from refgrad.certifier.tracing.straightness import is_straight
 from refgrad.certifier.trial import Trial
 
 type Pull = Callable[[Vectors], Vectors]
@@ -51,38 +53,46 @@ class _Probe:
 
     def scaled(self) -> Iterator[Findings]:
         """Powers of two commute with rounding, so only the range of the dtypes limits this."""
-        room, most = self.room, (tol.LARGEST_SCALE, tol.SMALLEST_SCALE)
-        up, down = (tol.SOLVER_SCALE,) * 2 if self.iterates else most
-        for orders in sorted({min(up, room.safe), min(up, room.outer), min(up, room.up)}):
-            yield self._scaled(2.0**orders, surely_fits=orders <= room.safe)
-        for orders in sorted({min(down, room.safe), min(down, room.outer)}):
-            yield self._scaled(-(2.0**-orders), surely_fits=orders <= room.safe)
-        # What would underflow in the rule's own dtypes can still be asked of its formula.
+        room = self.room
+        up, down = tol.LARGEST_SCALE, tol.SOLVER_SCALE if self.iterates else tol.SMALLEST_SCALE
+        for sign, most, reach in ((1, up, room.up), (-1, down, room.down)):
+            rungs = [room.safe] if room.narrowest_at_ends else range(room.safe, reach, tol.RUNG)
+            for orders in sorted({min(most, n) for n in (*rungs, reach)}):
+                yield self._scaled(sign * 2.0 ** (sign * orders), surely_fits=orders <= room.safe)
+        # What would leave the range of the rule's dtypes can still be asked of its formula.
         if room.safe < down and (formula := self.trial.doubles.formula):
-            factor = -(2.0 ** -min(down, room.down))
-            whole, got = self.trial.pull(formula, self.g * np.array([[1], [factor]]))
-            wrong = self._apart(got / factor, whole, self.usual)
-            yield self._findings(wrong, got / factor, whole, SCALED.format(factor))
+            for factor in (2.0 ** min(up, room.highest), -(2.0 ** -min(down, room.lowest))):
+                whole, got = self.trial.pull(formula, self.g * np.array([[1], [factor]]))
+                wrong = self._apart(got / factor, whole, self.usual)
+                yield self._findings(wrong, got / factor, whole, SCALED.format(factor))
 
     def _scaled(self, factor: float, surely_fits: bool) -> Findings:
-        trial, underflow = self.trial, self._underflow(abs(factor))
+        trial, allowances = self.trial, [self.usual, self._underflow(abs(factor))]
         got = trial.rule(factor * self.g[None])[0] / factor
-        wrong = self._apart(got, self.whole, self.usual, underflow)
+        if not surely_fits:  # an overflow shows, and a loss scaler backs off
+            got = np.where(np.isfinite(got), got, self.whole)
+        wrong = self._apart(got, self.whole, *allowances)
         if wrong.any() and trial.subject.device.platform != "cpu":
-            wrong = self._apart(got, self.whole, self.usual, underflow, reordering(trial))
-        if not surely_fits and wrong.any():
-            # An overflow shows, and a loss scaler backs off. And the function's dtypes may be
-            # what has no room, in which case autodiff fails too.
-            wrong &= np.isfinite(got)
-            if plain := trial.doubles.plain_autodiff:
-                whole, scaled = trial.on_device(plain, self.g * np.array([[1], [factor]]))
-                wrong &= not self._apart(scaled / factor, whole, self.usual, underflow).any()
-            wrong &= self.room.narrowest_at_ends or bool(plain and trial.subject.function.opened)
+            allowances.append(reordering(trial))
+        if wrong.any() and not surely_fits:
+            allowances.append(self._out_of_range(factor))
+        wrong = self._apart(got, self.whole, *allowances) if wrong.any() else wrong
         return self._findings(wrong, got, self.whole, SCALED.format(factor))
+
+    def _out_of_range(self, factor: float) -> Allowance:
+        """The function's own dtypes may be what has no room, and then autodiff fails too."""
+        trial, plain = self.trial, self.trial.doubles.plain_autodiff
+        if not (plain and trial.subject.function.opened):
+            return lambda leaf: 0.0 if self.room.narrowest_at_ends else np.inf
+        whole, scaled = trial.on_device(plain, self.g * np.array([[1], [factor]]))
+        error = np.where(np.isfinite(whole), distance(scaled[None] / factor, whole[None]), 0)
+        return lambda leaf: error[leaf.span].max() / tol.GROSS
 
     def split(self) -> Iterator[Findings]:
         """The gradients under two parts of a cotangent add up to that under the whole."""
-        return starmap(self._split, cotangents.parts(self.trial, self.g))
+        rule, count = self.trial.subject.opened_rule, len(self.trial.outputs.leaves)
+        if not (rule and is_straight(rule, count)):
+            yield from starmap(self._split, cotangents.parts(self.trial, self.g))
 
     def _split(self, kind: str, part: Vector, whole: Vector) -> Findings:
         trial = self.trial
@@ -118,10 +128,10 @@ class _Probe:
         trial, room = self.trial, self.room
         for mask in (cotangents.first_rows(trial), cotangents.one_hot(trial)):
             large, rest = self.g * mask, self.g * ~mask
-            small = 2.0 ** -min(tol.UNEVEN, room.safe)
+            small = 2.0 ** -min(tol.UNEVEN, room.down if room.narrowest_at_ends else room.safe)
             yield self._uneven(trial.rule, large, rest, small, self._underflow(small))
             if room.safe < tol.UNEVEN and (formula := trial.doubles.formula):
-                small = 2.0 ** -min(tol.UNEVEN, room.down)
+                small = 2.0 ** -min(tol.UNEVEN, room.lowest)
                 yield self._uneven(partial(trial.pull, formula), large, rest, small)
 
     def _uneven(

@@ -6,11 +6,11 @@ import numpy as np
 
 from refgrad.certifier.findings import witness
 from refgrad.certifier.findings.certificate import Certificate
-from refgrad.certifier.oracles import noise
+from refgrad.certifier.oracles import factors, noise
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.doubles import Double
 from refgrad.certifier.tracing.failures import Hidden
-from refgrad.certifier.tracing.layout import Leaf, Vector, largest
+from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
 from refgrad.certifier.tracing.measures import blockwise, distance, envelope, quantile
 from refgrad.certifier.tracing.subject import Traced
 from refgrad.certifier.trial import Trial
@@ -49,7 +49,12 @@ def _compared(
         shares = {y: tol.array_ulps(eps) for y, eps in precision.items()}
         if not (wrong := wrong & _beyond(got, expected, shares, more)).any():
             break
-    if not wrong.any() and (ours := formula()) and (theirs := trial.doubles.values(source)):
+    if wrong.any():
+        pass
+    elif not ((ours := formula()) and (theirs := trial.doubles.values(source))):
+        wrong = _leaning(trial, got, expected, source)
+        cause += ", by a factor that its elements share"
+    else:
         got, expected = trial.values(ours), trial.values(theirs)
         slack = trial.outputs.spread(lambda y: tol.formula_slack(precision[y]))
         allowed = slack * np.abs(expected)
@@ -90,14 +95,36 @@ def _allowances(trial: Trial, source: Traced) -> Iterator[tuple[dict[Leaf, float
     unseen = 0.0 if function.opened else function.coarsest
     precision = {y: max(y.eps, unseen) for y in trial.outputs}
     yield precision, 0.0
-    size = trial.inputs.spread(lambda x: x.eps)
+    size = trial.inputs.spread(lambda x: min(x.eps, max(unseen, tol.EPS32)))
     moved = tol.ULPS * noise.response(trial, lambda x: trial.evaluate(source, x)[None], size)
     yield precision, moved
-    for double in [d for f in dict.fromkeys([function, source]) if (d := trial.doubles.values(f))]:
+    for each in dict.fromkeys([source, function]):
+        if not (double := trial.doubles.values(each)):
+            continue
         values = trial.values(double)
-        samples = noise.errors(trial, double, None, rounding=1.0, uniform=unseen)
-        simulated = envelope(samples)
+        simulated = tol.ULPS * envelope(
+            noise.errors(trial, double, None, rounding=1.0, uniform=unseen)
+        )
         for y in trial.outputs:
             felt = largest(simulated[y.span]) / (largest(values[y.span]) or 1)
-            precision[y] = max(precision[y], min(felt, function.coarsest))
-        yield precision, moved + tol.ULPS * simulated
+            precision[y] = max(precision[y], min(felt / tol.ULPS, function.coarsest))
+        if each is not source:  # what the reference keeps, the function must not lose altogether
+            simulated = np.minimum(simulated, tol.GROSS * trial.outputs.largest(values))
+        yield precision, moved + simulated
+
+
+def _leaning(trial: Trial, got: Vector, expected: Vector, source: Traced) -> Vector:
+    """The hidden results that are off by a common factor, which rounding would not give them."""
+    wrong, double = np.zeros(got.size, bool), trial.doubles.values(source)
+    for y in trial.outputs:
+        error, rows = (got - expected)[None, y.span], expected[None, y.span]
+        sized = np.isfinite(error[0]) & (np.abs(rows[0]) > tol.floor(y.dtype) / y.eps)
+
+        def simulate(y: Leaf = y) -> list[Vectors]:
+            samples = noise.errors(trial, double, None, rounding=1.0) if double else ()
+            return [sample[:, y.span] for sample in samples]
+
+        if sized.sum() >= tol.SMALLEST_GROUP:
+            whole = factors.Factor(np.flatnonzero(sized), error, rows)
+            wrong[y.span], _ = factors.leaning(whole, iter(()), error, rows, simulate)
+    return wrong

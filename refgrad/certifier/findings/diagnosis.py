@@ -208,9 +208,8 @@ class _Symptoms:
 
     def _is_permuted(self) -> bool:
         """Two large samples of one distribution are alike once sorted, so this must be close."""
-        close = min(
-            self.slack, tol.array_ulps(self.trial.coarsest(self.leaf)) * largest(self.expected)
-        )
+        eps = tol.EPS32 if self.turn.doubles.formula else self.trial.coarsest(self.leaf)
+        close = min(self.slack, tol.ULPS * eps * largest(self.expected))
         return bool(np.all(np.abs(np.sort(self.claim[0]) - np.sort(self.expected[0])) <= close))
 
     def repeats(self) -> int:
@@ -253,5 +252,7 @@ class _Symptoms:
     def unknown(self) -> str:
         if not largest(self.expected):
             return "a wrong term, where the true gradient is 0 or infinite"
+        if self.turn.doubles.run_on:
+            return "a wrong or missing term, or a solver that stops far too soon"
         share = self.error / largest(self.expected)
         return f"a wrong or missing term, of up to {share:.2g} times the largest gradient"

@@ -50,7 +50,7 @@ def finding(
         expected=leaf.array(expected[row], is_cotangent)[index].item(),
         wrong=int(mask.sum()),
         size=mask.size,
-        where=f"of {sampled} that were sampled" if partly else location(mask),
+        where=f"only {sampled} were sampled" if partly else location(mask),
         oracles=opinions(row, offset),
         picture=picture(mask),
     )

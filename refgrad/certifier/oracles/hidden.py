@@ -4,11 +4,11 @@ It has not shown its formula, so a small element is not excused by a large neigh
 within what rounding does to autodiff there, and together they must show no common factor.
 """
 
-from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from refgrad.certifier.oracles import noise, rounding
+from refgrad.certifier.oracles import factors, noise, rounding
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn, differs
@@ -34,28 +34,28 @@ def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
         vanishes = rounding.vanishes(turn, truth, leaf)
         most = np.inf if vanishes else tol.GROSS * largest((turn.whole or turn).got)
         wrong &= error > allowed + np.minimum(simulated, most)
-        allowed = allowed + tol.SAFETY * simulated + (turn.conditioning + turn.drift)[leaf.span]
+        allowed = allowed + tol.SAFETY * simulated + (turn.touchiness + turn.drift)[leaf.span]
         long_sum = max(tol.array_ulps(eps), tol.LONG_SUM_ULPS * min(eps, tol.EPS32))
         unclear = allowed + np.minimum(tol.GROSS * own, long_sum * largest(expected))
         wrong, undecided = wrong & (error > unclear), wrong & (error <= unclear)
     if wrong.any():
         return Ruling(leaf, "formula", wrong, expected, allowed)
 
-    smooth = judged & ~truth.kinked(leaf) & np.isfinite(expected).all(0) & (own > floor)
-    smooth &= np.isfinite(got).all(0)
-    finest = np.min(np.maximum(allowed / own, tol.array_ulps(eps)), where=smooth, initial=np.inf)
-    if finest > tol.BIAS and not turn.whole:
-        if truth.kinked(leaf).all() or rounding.vanishes(turn, truth, leaf):
-            finest = tol.BIAS
-        elif smooth.any():
-            everything, *groups = _groups(turn, leaf, own, smooth, close)
-            finest = min(finest, _Factor(everything, got, expected).usual)
-            wrong, leaning = _leaning(turn, leaf, [everything, *groups], expected)
-            undecided |= leaning
-        elif (judged & (own > 0) & ~truth.kinked(leaf)).any():  # all of it underflows
-            finest = np.inf
-        else:
-            finest = tol.BIAS
+    if truth.hull:
+        undecided |= truth.hull.excessive[leaf.span]
+
+    sized = judged & np.isfinite(expected).all(0) & np.isfinite(got).all(0) & (own > floor)
+    finest = np.min(np.maximum(allowed / own, tol.array_ulps(eps)), where=sized, initial=np.inf)
+    if finest <= tol.BIAS or turn.whole:
+        pass
+    elif not (judged & (own > 0)).any() or rounding.vanishes(turn, truth, leaf):
+        finest = tol.BIAS
+    elif sized.any():
+        whole = factors.Factor(np.flatnonzero(sized), got - expected, expected)
+        parts = factors.groups(leaf, sized & close, turn.trial.x[leaf.span], own)
+        simulate = partial(_autodiffs_errors, turn, leaf)
+        wrong, unusual = factors.leaning(whole, parts, got - expected, expected, simulate)
+        finest, undecided = min(finest, whole.usual), undecided | unusual
     return Ruling(leaf, "formula", wrong, expected, allowed, 2 * finest, undecided, UNCLEAR)
 
 
@@ -68,51 +68,9 @@ def _simulated(turn: Turn, leaf: Leaf) -> Vector:
     return turn.precision(leaf) * envelope(x[None, leaf.span] for x in amplified)
 
 
-def _groups(
-    turn: Turn, leaf: Leaf, own: Vector, smooth: Vector, close: Vector
-) -> Iterator[np.ndarray]:
-    """All the elements, and then those that a branch or a tile of a kernel might hold: runs by
-    position, by the input's value and by the gradient's size."""
-    yield np.flatnonzero(smooth)
-    positions = np.flatnonzero(smooth & close)
-    if (count := min(tol.GROUPS, positions.size // tol.SMALLEST_GROUP)) > 1:
-        for key in (positions, turn.trial.x[leaf.span][positions], own[positions]):
-            yield from np.array_split(positions[np.argsort(key, kind="stable")], count)
-
-
-def _leaning(
-    turn: Turn, leaf: Leaf, groups: list[np.ndarray], expected: Vectors
-) -> tuple[Vector, Vector]:
-    """The groups whose common factor is wrong, and those whose factor is only unusual."""
-    got = turn.got[:, leaf.span]
-    wrong, unusual = np.zeros((2, got.shape[1]), bool)
-    for number, group in enumerate(groups):
-        factor = _Factor(group, got, expected)
-        # Alike elements round alike, so a group may lean further than the whole.
-        usual = factor.usual + (tol.BIAS if number else 0)
-        if abs(factor.bias) > usual:
-            unusual[group] = True
-            samples = (
-                sample[:, leaf.span]
-                for double in turn.doubles.yardsticks
-                for sample in noise.errors(turn.trial, double, turn.cotangents, rounding=1.0)
-            )
-            rounded = max((abs(factor.fit(sample)[0]) for sample in samples), default=0.0)
-            wrong[group] |= abs(factor.bias) > usual + rounded
-    return wrong, unusual
-
-
-class _Factor:
-    """The multiple of the expected gradient that best fits the error. Rounding averages out."""
-
-    def __init__(self, group: np.ndarray, got: Vectors, expected: Vectors) -> None:
-        self.group, self.unit = group, largest(expected[:, group])
-        self.shape = expected[:, group] / self.unit
-        self.bias, scatter = self.fit(got - expected)
-        self.usual = tol.BIAS + tol.ESTIMATE_SAFETY * scatter
-
-    def fit(self, error: Vectors) -> tuple[float, float]:
-        """The multiple, and its standard error."""
-        error, weight = np.nan_to_num(error[:, self.group] / self.unit), np.sum(self.shape**2)
-        multiple = np.sum(error * self.shape) / weight
-        return multiple, np.linalg.norm((error - multiple * self.shape) * self.shape) / weight
+def _autodiffs_errors(turn: Turn, leaf: Leaf) -> list[Vectors]:
+    return [
+        sample[:, leaf.span]
+        for double in turn.doubles.yardsticks
+        for sample in noise.errors(turn.trial, double, turn.cotangents, rounding=1.0)
+    ]

@@ -38,4 +38,5 @@ def rulings(turn: Turn, truth: Truth, leaf: Leaf, with_rounding: bool) -> Iterat
         yield by_differences.judge(turn, leaf, blind, truth.why_blind)
     if shown and with_rounding:
         ruling = rounding.judge(turn, truth, leaf)
-        yield replace(ruling, wrong=ruling.wrong & (judged | blind))
+        asked = judged | blind
+        yield replace(ruling, wrong=ruling.wrong & asked, undecided=ruling.undecided & asked)

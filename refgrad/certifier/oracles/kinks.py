@@ -25,6 +25,7 @@ class Hull:
     expected: Vectors  # where kinked, the valid gradient nearest to the rule's
     margin: Vector
     unsampled: Vector  # where the rule is outside the samples, but the ties are too wide to say
+    excessive: Vector  # where each element is in range, but together they are not
 
 
 def survey(turn: Turn, oracle: Double, centre: Vectors) -> tuple[Vector, Hull | None]:
@@ -69,8 +70,8 @@ class _Surroundings:
     def slack(self, scale: Vector) -> Vector:
         """How far from a gradient of this size the rule's claim may be."""
         trial, shown = self.trial, self.turn.doubles.formula
-        share = tol.formula_slack if shown else tol.array_ulps
-        relative = trial.inputs.spread(lambda leaf: share(trial.coarsest(leaf)))
+        times = 1 if shown else tol.SAFETY  # a hidden rule's claim is rounded too
+        relative = trial.inputs.spread(lambda x: times * tol.formula_slack(trial.coarsest(x)))
         floor = trial.inputs.spread(lambda leaf: tol.formula_floor(leaf, largest(scale[leaf.span])))
         return relative * scale + floor
 
@@ -135,7 +136,7 @@ def _hull(around: _Surroundings, centre: Vectors, least: Vector) -> Hull:
             break
         box.add(*around.both_sides(trial.rng.standard_normal(size)))
 
-    slack, unsampled = margin(), np.zeros(size, bool)
+    slack, (unsampled, excessive) = margin(), np.zeros((2, size), bool)
     kinked = (box.high - box.low > slack).any(0)
     sampled = kinked & (box.low <= box.high)
     expected = np.where(sampled, np.clip(claim, box.low, box.high), centre)
@@ -148,9 +149,10 @@ def _hull(around: _Surroundings, centre: Vectors, least: Vector) -> Hull:
         kinked |= unseen
     if kinked.any() and np.all(distance(claim, expected)[kinked] <= slack[kinked]):
         for row, excess in _Joint(around, box, kinked, slack).excesses():
-            expected[row] = np.where(excess, claim[row] - excess, expected[row])
+            excessive = excess != 0
+            expected[row] = np.where(excessive, claim[row] - excess, expected[row])
             break
-    return Hull(kinked, expected, slack, unsampled)
+    return Hull(kinked, expected, slack, unsampled, excessive)
 
 
 class _Joint:
@@ -167,13 +169,18 @@ class _Joint:
             return
         ties = self._ties()
         yield from self._beyond(ties, row=0)
+        # All one way and under the positive cotangent, a shortfall in every tie adds up.
+        yield from self._beyond(np.abs(np.sign(ties)), row=len(self.claim) - 1)
         if (apart_from_zeros := ties * (self.trial.x != 0)).any():  # 0 is often a kink of its own
             yield from self._beyond(apart_from_zeros, row=0)
+        if (radial := np.where(self.kinked & (self.steps > 0), self.trial.x, 0)).any():
+            yield from self._beyond(radial, row=0)  # which keeps ties between multiples, too
         start = self.trial.rng.integers(max(1, self.positions.size - tol.WINDOW + 1))
-        yield from self._off_the_plane(self.positions[start : start + tol.WINDOW])
+        window = self.positions[start : start + tol.WINDOW]
+        yield from self._off_the_plane(window)
         if self.positions.size > tol.WINDOW:
             yield from self._off_the_plane(self._rivals())
-        yield from self._beyond_a_convex_kink()
+        yield from self._beyond_a_convex_kink(window)
 
     def _samples(self, direction: Vector, row: int) -> list[Vector]:
         weights = np.divide(
@@ -208,11 +215,14 @@ class _Joint:
         moved = np.flatnonzero(direction)
         weights, claim = direction[moved], self.claim[row, moved]
         slack = tol.SAFETY * np.linalg.norm(self.margin[moved] * weights)
+        leaning = tol.SAFETY * tol.formula_slack(max(map(self.trial.coarsest, self.trial.inputs)))
         slopes: list[float] = []
         for turn in range(self.around.budget):  # many, since some vertices are rarely met
             toward = self.trial.direction() if turn else direction
             slopes += [sample[moved] @ weights for sample in self._samples(toward, row)]
-            if not np.ptp(slopes) <= slack or abs(claim @ weights - slopes[0]) <= slack:
+            if not np.ptp(slopes) <= slack:
+                return
+            if abs(claim @ weights - slopes[0]) <= max(slack, leaning * abs(slopes[0])):
                 return
         yield row, self._excess(direction, claim @ weights - slopes[0], row)
 
@@ -246,11 +256,9 @@ class _Joint:
             rank = len(axes)
             samples += [sample[window] for sample in self._samples(direction, 0)]
 
-    def _beyond_a_convex_kink(self) -> Iterator[tuple[int, Vector]]:
+    def _beyond_a_convex_kink(self, at: np.ndarray) -> Iterator[tuple[int, Vector]]:
         """Where the function is convex, the sample from a direction is the furthest along it."""
-        row, at = len(self.claim) - 1, self.positions  # the positive cotangent
-        if at.size > tol.WINDOW:
-            return
+        row = len(self.claim) - 1  # the positive cotangent
         claim = self.claim[row, at]
         outward = claim - (self.box.low[row, at] + self.box.high[row, at]) / 2
         if not np.any(np.abs(outward) > self.margin[at]):

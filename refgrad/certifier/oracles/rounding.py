@@ -12,40 +12,87 @@ from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn
 from refgrad.certifier.tracing.jaxprs import spacing
-from refgrad.certifier.tracing.layout import Leaf, Vector, largest
-from refgrad.certifier.tracing.measures import blockwise, distance, scale_of
+from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
+from refgrad.certifier.tracing.measures import blockwise, distance, envelope, scale_of
 from refgrad.certifier.trial import Trial
+
+UNCLEAR = (
+    "the gradient has lost most of its digits to rounding, as another formula might too. Try a "
+    "wider dtype, or a point where the function is better conditioned"
+)
 
 
 def judge(turn: Turn, truth: Truth, leaf: Leaf) -> Ruling:
     got, exact = turn.got[:, leaf.span], turn.claim[:, leaf.span]
-    wrong = np.ones(got.shape[1], bool)
-    for allowed in _allowances(turn, truth, leaf):
-        wrong &= blockwise(
-            lambda a, b, most: distance(a, b, leaf.limit) > most, got, exact, allowed
-        )
-        if not wrong.any():
-            break
+
+    def beyond(allowances: Iterator[Vector | float], suspects: Vector) -> Vector:
+        while suspects.any() and (most := next(allowances, None)) is not None:
+            far = blockwise(lambda a, b, most: distance(a, b, leaf.limit) > most, got, exact, most)
+            suspects = suspects & far
+        return suspects
+
+    failing = beyond(_allowances(turn, truth, leaf), np.ones(got.shape[1], bool))
+    unexplained = failing & ~_drifted(turn, leaf) if failing.any() else failing
+    wrong = beyond(_doubts(turn, leaf), unexplained) | _lost(turn, leaf)
+    # A crossed kink spoils a few elements. If most are spoilt, no gradient is left to certify.
+    undecided = failing if failing.mean() > 1 / 2 else unexplained
     short = largest(turn.truncation[leaf.span]) / (largest(exact) or 1)
-    return Ruling(leaf, "rounding", wrong | _lost(turn, leaf), exact, resolution=2 * short)
+    return Ruling(leaf, "rounding", wrong, exact, 0.0, 2 * short, undecided, UNCLEAR)
 
 
 def _allowances(turn: Turn, truth: Truth, leaf: Leaf) -> Iterator[Vector | float]:
     """Any of these excuses an error. The cheapest to measure come first."""
-    top, floor = largest(turn.claim[:, leaf.span]), tol.floor(leaf.dtype)
-    yield tol.array_ulps(leaf.eps) * top + floor
-    basic = floor + turn.conditioning[leaf.span] + _truncation(turn, leaf)
-    yield basic + tol.array_ulps(leaf.eps) * top
-    yield (basic := basic + tol.array_ulps(turn.precision(leaf)) * top)
-    # A gradient that has lost every digit is wrong even if autodiff's has too, unless it is 0.
-    simulated = turn.autodiff_error if turn.doubles.yardsticks else turn.own_error
-    yield (most := basic + np.minimum(simulated[leaf.span], tol.GROSS * largest(turn.claim)))
-    yield most + turn.drift[leaf.span]
+    top = largest(turn.claim[:, leaf.span])
+    yield tol.array_ulps(leaf.eps) * top + tol.floor(leaf.dtype)
+    yield _basic(turn, leaf) + tol.array_ulps(leaf.eps) * top
+    yield (usual := _usual(turn, leaf, top))
     if vanishes(turn, truth, leaf):
-        yield basic + tol.SAFETY * largest(np.maximum(simulated, turn.own_error)[leaf.span])
+        noise = np.maximum(_simulated(turn), turn.own_error)
+        yield usual + tol.SAFETY * largest(noise[leaf.span])
     if turn.plain is not None:  # long sums and library routines round many times
         limit = tol.LONG_SUM_ULPS * min(leaf.eps, tol.EPS32) * top
-        yield basic + min(tol.ULPS * largest((turn.plain - turn.claim)[:, leaf.span]), limit)
+        yield usual + min(tol.ULPS * largest((turn.plain - turn.claim)[:, leaf.span]), limit)
+
+
+def _doubts(turn: Turn, leaf: Leaf) -> Iterator[Vector | float]:
+    """These neither excuse an error nor leave it proven."""
+    yield (usual := _usual(turn, leaf, largest(turn.claim)))  # it is small beside another argument
+    if not (turn.doubles.oracle and turn.trial.subject.function.opened):
+        yield usual + turn.touchiness[leaf.span]
+
+
+def _basic(turn: Turn, leaf: Leaf) -> Vector:
+    return tol.floor(leaf.dtype) + turn.conditioning[leaf.span] + _truncation(turn, leaf)
+
+
+def _simulated(turn: Turn) -> Vector:
+    return turn.autodiff_error if turn.doubles.yardsticks else turn.own_error
+
+
+def _usual(turn: Turn, leaf: Leaf, scale: float) -> Vector:
+    """What autodiff loses, unless that is every digit of a gradient of this `scale`."""
+    precision, top = turn.precision(leaf), largest(turn.claim[:, leaf.span])
+    ulps = max(tol.array_ulps(leaf.eps), min(tol.array_ulps(precision), tol.GROSS))
+    simulated = np.minimum(_simulated(turn)[leaf.span], max(tol.GROSS, precision) * scale)
+    return _basic(turn, leaf) + np.maximum(ulps * top, simulated)
+
+
+def _drifted(turn: Turn, leaf: Leaf) -> Vector:
+    """The errors that the rounding of the forward pass explains. It may hand a maximum's gradient
+    to the runner-up, but not to both, so it must explain their sums along each axis too."""
+    error = (turn.got - turn.claim)[:, leaf.span]
+    usual = _usual(turn, leaf, largest(turn.claim[:, leaf.span]))
+    explained = distance(error, np.zeros_like(error)) <= usual + turn.drift[leaf.span]
+    shape = (*leaf.shape, leaf.width)
+    for axis in range(len(leaf.shape) if explained.any() else 0):
+
+        def sums(rows: Vectors, axis: int = axis) -> Vectors:
+            totals = rows.reshape(-1, *shape).sum(1 + axis, keepdims=True)
+            return np.broadcast_to(totals, (len(rows), *shape)).reshape(rows.shape)
+
+        drift = tol.SAFETY * envelope(sums(sample[:, leaf.span]) for sample in turn.drifts())
+        explained &= scale_of(sums(error)) <= np.sqrt(sums(usual[None] ** 2)[0]) + drift
+    return explained
 
 
 def vanishes(turn: Turn, truth: Truth, leaf: Leaf) -> bool:

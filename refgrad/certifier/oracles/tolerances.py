@@ -48,16 +48,19 @@ FAR = 2.0**8  # times an input's size: a result that ignores so long a step does
 # ---------------------------------------------------------------- cotangents
 
 LARGEST_SCALE, SMALLEST_SCALE = 30, 50  # binary orders by which a cotangent is scaled up and down
-SOLVER_SCALE = 20  # the same for a rule that iterates: a mean over a million terms
+SOLVER_SCALE = 20  # down, for a rule that iterates: a mean over a million terms
+RUNG = 4  # binary orders between the scales at which a rule is held against autodiff
 UNEVEN = 16  # binary orders between the large rows of a cotangent and its small ones
 SPARSE = 1 / 16  # the share of a sparse cotangent that is not 0
-UNIFORM = (4 / 3, 0.7)  # two, since the errors of a running sum of one may happen to cancel
+UNIFORM = (1.0, 0.7)  # as under a sum and a mean; a running sum may be exact under one of them
 MARGIN = 2  # binary orders kept clear of a dtype's limits
 DWARFED = 2.0**-10  # of a result's largest element; those below get a turn alone
 
 # ---------------------------------------------------------------- effort
 
 LARGE = 2**17  # elements, above which two cotangents are tried at once and not four
+LIVE_ROWS = 64  # up to which each count is tried, where a rule may branch on its cotangent
+LONG_SUM = 2**10  # terms, from which even float32 could hide a wrong one
 SAMPLES = 12  # of each kind of simulated error
 DIRECTIONS = 8  # arrays that finite differences move one at a time; more than that move in groups
 EVERY_COORDINATE = 32  # elements of an array, up to which each is moved alone

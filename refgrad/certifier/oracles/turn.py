@@ -1,5 +1,6 @@
 """One set of cotangents, and what each program makes of it. All is measured on first use."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -57,16 +58,23 @@ class Turn:
 
     @cached_property
     def conditioning(self) -> Vector:
-        """What float32's ulps in the inputs do, as a library routine's rounding would. Where the
-        function's own arithmetic cannot be simulated, the inputs' whole ulps stand in for it."""
-        double = self.doubles.formula or self.doubles.oracle
-        seen = self.doubles.oracle and self.trial.subject.function.opened
-        return self._simulated([double] if double else [], inputs=tol.EPS32 if seen else np.inf)
+        """What float32's ulps in the inputs do, as a library routine's rounding would."""
+        return self._moved(tol.EPS32)
+
+    @cached_property
+    def touchiness(self) -> Vector:
+        """What the inputs' own ulps do, which bounds what hidden arithmetic in them might."""
+        return self._moved(np.inf)
 
     @cached_property
     def drift(self) -> Vector:
         """What the rounding of the forward pass does, which may be to cross a nearby kink."""
-        return self._simulated(self.doubles.drifting, rounding=1.0)
+        return tol.SAFETY * envelope(self.drifts())
+
+    def drifts(self) -> Iterator[Vectors]:
+        yield np.zeros((1, self.trial.inputs.size))
+        for double in self.doubles.drifting:
+            yield from noise.errors(self.trial, double, self.cotangents, rounding=1.0)
 
     @cached_property
     def autodiff_error(self) -> Vector:
@@ -108,6 +116,10 @@ class Turn:
         if not double:
             return np.broadcast_to(0.0, self.trial.inputs.size)
         return noise.amplification(self.trial, double, self.cotangents)
+
+    def _moved(self, size: float) -> Vector:
+        double = self.doubles.formula or self.doubles.oracle
+        return self._simulated([double] if double else [], inputs=size)
 
     def _simulated(self, doubles: list[Double], **levels: float) -> Vector:
         if not doubles:

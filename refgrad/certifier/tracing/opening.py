@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from refgrad.certifier.tracing import devices, kernels, meshes
+from refgrad.certifier.tracing import devices, jaxprs, kernels, meshes
 from refgrad.certifier.tracing.failures import Hidden, Opaque
 from refgrad.certifier.tracing.refs import View, unset
 from refgrad.core.walker import CALLS, CUSTOM_RULES, Cell, Walker, cells_in
@@ -105,6 +105,11 @@ class _Opening(Walker):
                 return kernels.run_grid(
                     eqn, inputs, lambda place, *call: replace(self, place=place).inside(*call)
                 )
+            case "custom_linear_solve" if not jaxprs.has_solver(params["jaxprs"].solve):
+                # Its transpose is a rule like any other, and the solve can be reversed without it.
+                lengths = params["const_lengths"]
+                constants = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
+                return self.inside(params["jaxprs"].solve, [*constants, *inputs[sum(lengths) :]])
             case "shard_map":
                 return meshes.run_shards(eqn, inputs, lambda *xs: self.inside(params["jaxpr"], xs))
             case "psum_invariant":
