@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import refgrad
@@ -168,6 +169,30 @@ def test_rounding_at_a_stationary_point_is_no_kink():
     for entry in (0.615, 0.9, 1.3):
         certificate = refgrad.certify(fn, (np.full((3, 3), entry, f32),))
         assert certificate.verdict != "refuted", certificate
+
+
+def test_underflow_under_small_rows_is_no_lost_gradient():
+    x = 30 * normal(0, 8, 16, dtype=jnp.float16)
+    expect(refgrad.certify(jax.nn.standardize, (x,)), "certified")
+
+
+def test_half_precision_near_saturation_is_not_refuted():
+    x = (2.75 + normal(0, 256) / 8).astype(jnp.bfloat16)
+    assert refgrad.certify(jax.nn.sigmoid, (x,)).verdict != "refuted"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("scale", [1.0, 2.0**-140])
+def test_one_percent_in_any_dtype_and_below_its_floor(dtype, scale):
+    def sine(factor):
+        half = f32(scale**0.5)
+        forward = lambda x: (jnp.sin(x.astype(f32)) * half * half).astype(x.dtype)
+        slope = lambda g, x: factor * g.astype(f32) * jnp.cos(x.astype(f32)) * half * half
+        return rule(forward, lambda g, x: (slope(g, x).astype(x.dtype),))
+
+    args = (normal(0, 16).astype(dtype),)
+    assert refgrad.certify(sine(1.0), args).resolution <= 0.01
+    assert "constant factor: 1.0" in refgrad.certify(sine(1.01), args).findings[0].cause
 
 
 def test_a_zero_row_beside_large_ones():

@@ -139,7 +139,7 @@ class _Probe:
     ) -> Findings:
         trial = self.trial
         wrong = pull(large[None])[0] == 0
-        (expected,) = pull(rest[None])
+        expected = pull(small * rest[None])[0] / small
         got = pull((large + small * rest)[None])[0] / small
         wrong &= self._apart(got, expected, usual_rounding(trial, expected), *more)
         if wrong.any():

@@ -17,7 +17,7 @@ from refgrad.certifier.tracing.measures import blockwise, distance, envelope, sc
 from refgrad.certifier.trial import Trial
 
 UNCLEAR = (
-    "the gradient has lost most of its digits to rounding, as another formula might too. Try a "
+    "the gradient has lost too many digits to rounding, as another formula might too. Try a "
     "wider dtype, or a point where the function is better conditioned"
 )
 
@@ -45,7 +45,7 @@ def _allowances(turn: Turn, truth: Truth, leaf: Leaf) -> Iterator[Vector | float
     top = largest(turn.claim[:, leaf.span])
     yield tol.array_ulps(leaf.eps) * top + tol.floor(leaf.dtype)
     yield _basic(turn, leaf) + tol.array_ulps(leaf.eps) * top
-    yield (usual := _usual(turn, leaf, top))
+    yield (usual := _usual(turn, leaf))
     if vanishes(turn, truth, leaf):
         noise = np.maximum(_simulated(turn), turn.own_error)
         yield usual + tol.SAFETY * largest(noise[leaf.span])
@@ -56,7 +56,9 @@ def _allowances(turn: Turn, truth: Truth, leaf: Leaf) -> Iterator[Vector | float
 
 def _doubts(turn: Turn, leaf: Leaf) -> Iterator[Vector | float]:
     """These neither excuse an error nor leave it proven."""
-    yield (usual := _usual(turn, leaf, largest(turn.claim)))  # it is small beside another argument
+    # Autodiff loses as much, and a digit is left or the error is small beside another argument.
+    most = max(largest(turn.claim[:, leaf.span]) / 2, tol.GROSS * largest(turn.claim))
+    yield (usual := _usual(turn, leaf, most))
     if not (turn.doubles.oracle and turn.trial.subject.function.opened):
         yield usual + turn.touchiness[leaf.span]
 
@@ -69,11 +71,11 @@ def _simulated(turn: Turn) -> Vector:
     return turn.autodiff_error if turn.doubles.yardsticks else turn.own_error
 
 
-def _usual(turn: Turn, leaf: Leaf, scale: float) -> Vector:
-    """What autodiff loses, unless that is every digit of a gradient of this `scale`."""
+def _usual(turn: Turn, leaf: Leaf, most: float = 0.0) -> Vector:
+    """What autodiff loses, unless that is gross and more than `most`."""
     precision, top = turn.precision(leaf), largest(turn.claim[:, leaf.span])
     ulps = max(tol.array_ulps(leaf.eps), min(tol.array_ulps(precision), tol.GROSS))
-    simulated = np.minimum(_simulated(turn)[leaf.span], max(tol.GROSS, precision) * scale)
+    simulated = np.minimum(_simulated(turn)[leaf.span], max(tol.GROSS * top, precision * top, most))
     return _basic(turn, leaf) + np.maximum(ulps * top, simulated)
 
 
@@ -81,7 +83,7 @@ def _drifted(turn: Turn, leaf: Leaf) -> Vector:
     """The errors that the rounding of the forward pass explains. It may hand a maximum's gradient
     to the runner-up, but not to both, so it must explain their sums along each axis too."""
     error = (turn.got - turn.claim)[:, leaf.span]
-    usual = _usual(turn, leaf, largest(turn.claim[:, leaf.span]))
+    usual = _usual(turn, leaf)
     explained = distance(error, np.zeros_like(error)) <= usual + turn.drift[leaf.span]
     shape = (*leaf.shape, leaf.width)
     for axis in range(len(leaf.shape) if explained.any() else 0):
