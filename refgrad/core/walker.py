@@ -21,9 +21,9 @@ class Cell:
     value: Any
 
 
-def live(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """The equations that have an effect or that a result depends on."""
-    needed, kept = set(map(id, jaxpr.outvars)), []
+def live(jaxpr: Jaxpr, results: Sequence[Any] | None = None) -> list[JaxprEqn]:
+    """The equations that have an effect or that the results, by default all, depend on."""
+    needed, kept = set(map(id, jaxpr.outvars if results is None else results)), []
     for eqn in reversed(jaxpr.eqns):
         if eqn.effects or needed.intersection(map(id, eqn.outvars)):
             needed.update(map(id, eqn.invars))

@@ -1,17 +1,16 @@
 """A digest of what a user's function computes, however it came to be chosen."""
 
-import functools
 import hashlib
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
+from refgrad.certifier.tracing.jaxprs import is_jaxs_own
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import is_array, partition
 from refgrad.sweeps.devices import settings
@@ -109,11 +108,5 @@ def _contents(x: Any) -> str:
 
 def _hides_code(eqn: Any) -> bool:
     """A rule that asks for symbolic zeros has paths that the whole pullback does not take."""
-    foreign = not _is_jaxs_own(eqn.primitive) or CALLS_OUT.search(eqn.primitive.name)
+    foreign = not is_jaxs_own(eqn.primitive) or CALLS_OUT.search(eqn.primitive.name)
     return bool(foreign or eqn.params.get("symbolic_zeros"))
-
-
-@functools.cache
-def _is_jaxs_own(primitive: Primitive) -> bool:
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
-    return any(value is primitive for module in modules for value in vars(module).values())

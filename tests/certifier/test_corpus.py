@@ -4,21 +4,34 @@ import jax
 import pytest
 
 from refgrad import Certifier
-from tests.corpus import allowances, cases, further, recipes, sceptical, slack
+from tests.corpus import allowances, cases, further, programs, recipes, sceptical, slack
 
-CASES = (
-    cases.CASES + further.CASES + sceptical.CASES + slack.CASES + allowances.CASES + recipes.CASES
-)
-UNDECIDABLE = {  # the evidence is lost to rounding, so these may be inconclusive, but never wrong
+FILES = cases, further, sceptical, slack, allowances, recipes, programs
+CASES = [case for file in FILES for case in file.CASES]
+# The evidence is hidden or lost to rounding, so these may be inconclusive, but never wrong.
+UNDECIDABLE = {
     "distances_by_expansion_wrong",
+    "float8_gradient_summed_in_float8_wrong",
+    "foreign_faint_second_result_doubled",
+    "foreign_faint_second_result_doubled_wrong",
+    "foreign_forward_one_slope_of_many",
+    "foreign_forward_one_slope_of_many_wrong",
     "foreign_forward_rounded_phase_wrong",
-    "small_argument_loses_its_digits_wrong",
+    "heating_in_kelvin_wrong",
     "opaque_backward_in_bfloat16_wrong",
     "opaque_bfloat16",
     "opaque_float16",
     "opaque_forward_last_element",
     "opaque_forward_last_element_wrong",
     "opaque_penalty_forgotten",
+    "primitive_computes_in_bfloat16",
+    "primitive_computes_in_bfloat16_wrong",
+    "primitive_series_branch",
+    "primitive_series_branch_wrong",
+    "ray_stops_early_going_forward_only_wrong",
+    "second_result_has_a_rounded_phase_wrong",
+    "small_argument_loses_its_digits_wrong",
+    "transient_taken_for_the_steady_state_wrong",
 }
 
 

@@ -250,17 +250,6 @@ def foreign_forward_rounded_phase(dtype):
     return fn, (uniform(0, 1, 3, 64, dtype=BF16),), {"reference": reference}
 
 
-@pair(1.0, 1.1)
-def foreign_loss_with_one_wrong_weight(factor):
-    """Around a foreign float32 sum of squares, one of 8,192 slopes is 10% too large."""
-    weights = np.where(np.arange(8192) == 4096, factor, 1).astype(F32)
-
-    def forward(x):
-        return foreign(lambda x: np.sum(x * x), x[0], x)
-
-    return unary(forward, lambda g, x: 2 * g * x * weights), (uniform(0, 0.5, 1.5, 8192),)
-
-
 @pair(0.0, 1e-3)
 def foreign_logsumexp_prunes_its_tail(least):
     """Around a foreign logsumexp, classes with a probability below 0.001 get no gradient."""

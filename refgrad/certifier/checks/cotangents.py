@@ -21,12 +21,11 @@ def parts(trial: Trial, g: Vector) -> Iterator[tuple[str, Vector, Vector]]:
     def some(share: float) -> Callable[[int], Vector]:
         return lambda size: rng.permutation(size) < max(2, share * size)
 
-    yield "exact zeros", g * (trial.signed(g.size) > 0), g
-    yield "few elements", g * (rng.random(g.size, np.float32) < tol.SPARSE), g
     yield "a single element", g * one_hot(trial), g
     yield "zero rows at the end", g * first_rows(trial), g
-    yield "zero rows here and there", g * _along(trial, _rows, some(1 / 2)), g
-    yield "few rows", g * _along(trial, _rows, some(tol.SPARSE)), g
+    for share in tol.SPARSE:
+        yield "exact zeros", g * (rng.random(g.size, np.float32) < share), g
+        yield "zero rows here and there", g * _along(trial, _rows, some(share)), g
     yield "zero columns", g * _along(trial, _columns, some(1 / 2)), g
     yield "one sign", g * (g > 0), g
     if g.size <= tol.LARGE:

@@ -34,12 +34,26 @@ def check(trial: Trial) -> Certificate:
     result, subject = _in_turns(trial), trial.subject
     if not (result.findings or result.reason):
         return result
-    if any(jaxprs.has_solver(j) for j in (subject.truth.opened, subject.opened_rule) if j):
-        converged = Trial(trial.doubles.converged, trial.args, trial.seed)
-        if rounding.shortfall(trial, converged) <= tol.GROSS:
-            again = _in_turns(converged)
-            result = again if result.findings or not again.findings else result
-    return result
+    if not any(jaxprs.has_solver(j) for j in (subject.truth.opened, subject.opened_rule) if j):
+        return result
+    converged = Trial(trial.doubles.converged, trial.args, trial.seed)
+    if rounding.shortfall(trial, converged) > tol.GROSS:
+        return result
+    if (again := _in_turns(converged)).findings:
+        return again if result.findings else result
+    gradients = trial.rule(trial.cotangents)
+    for found in result.findings:
+        leaf = next(x for x in trial.inputs if (x.argnum, x.path) == (found.argnum, found.path))
+        if not abs(found.got - found.expected) <= tol.SOLVER_ERROR * largest(
+            gradients[:, leaf.span]
+        ):
+            reason = (
+                f"for {leaf} at {list(found.index or ())}, the rule gives {found.got:.4g}, which "
+                f"fits the limit of a loop, but the slope where that stops is {found.expected:.4g}. "
+                "If the limit is meant, tighten the loop's tolerance."
+            )
+            return replace(again, reason=reason)
+    return again
 
 
 def _in_turns(trial: Trial) -> Certificate:
@@ -131,11 +145,10 @@ def _judged(turn: Turn, part: Part, outside: bool) -> Certificate:
                 findings.append(_finding(turn, truth, ruling))
                 break
             resolution = max(resolution, ruling.resolution)
-            # One part may depend on an argument too little for an oracle to resolve it.
-            if part is Part.WHOLE:
-                reasons += [_undecided(ruling), _unresolved(ruling)]
-            elif part is Part.RESULT and not truth.blind.all() and not turn.doubles.formula:
+            if part is not Part.ELEMENTS:
                 reasons.append(_undecided(ruling))
+            if part is Part.WHOLE:
+                reasons.append(_unresolved(ruling))
     spoke = {
         AUTODIFF: not truth.blind.all() or not truth.blind.size,
         DIFFERENCES: truth.vouched or truth.blind.any(),

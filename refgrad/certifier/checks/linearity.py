@@ -38,17 +38,24 @@ UNEVEN = (
 
 
 def check(trial: Trial) -> Certificate:
-    probe = _Probe(trial)
-    found = chain(probe.scaled(), probe.split(), probe.uneven())
+    """Each result is also tried alone, since a large one would hide another's fault."""
+    g, results, rule = trial.cotangents[0], list(trial.outputs), trial.subject.opened_rule
+    straight = bool(rule and is_straight(rule, len(trial.outputs.leaves)))
+    whole = _Probe(trial, g, straight)
+    alone = (g * trial.outputs.spread(y.__eq__) for y in results if len(results) > 1)
+    scaled = (found for part in alone for found in _Probe(trial, part, straight).scaled())
+    found = chain(whole.scaled(), whole.split(), whole.uneven(), scaled)
     return Certificate(next(filter(None, found), ()))
 
 
 class _Probe:
-    def __init__(self, trial: Trial) -> None:
-        self.trial, self.g = trial, trial.cotangents[0]
-        (self.whole,) = trial.rule(self.g[None])
+    """If the rule is `straight`, only the range of its dtypes is in question."""
+
+    def __init__(self, trial: Trial, g: Vector, straight: bool) -> None:
+        self.trial, self.g, self.straight = trial, g, straight
+        (self.whole,) = trial.rule(g[None])
         self.usual = usual_rounding(trial, self.whole)
-        self.iterates = trial.subject.backward_has_solver
+        self.iterates = not straight and trial.subject.backward_has_solver
         self.room = cotangents.Room.of(trial, self.whole)
 
     def scaled(self) -> Iterator[Findings]:
@@ -59,12 +66,13 @@ class _Probe:
             rungs = [room.safe] if room.narrowest_at_ends else range(room.safe, reach, tol.RUNG)
             for orders in sorted({min(most, n) for n in (*rungs, reach)}):
                 yield self._scaled(sign * 2.0 ** (sign * orders), surely_fits=orders <= room.safe)
-        # What would leave the range of the rule's dtypes can still be asked of its formula.
-        if room.safe < down and (formula := self.trial.doubles.formula):
+        # The formula goes as far as the cotangent can, and holds in every element.
+        if not self.straight and (formula := self.trial.doubles.formula):
             for factor in (2.0 ** min(up, room.highest), -(2.0 ** -min(down, room.lowest))):
                 whole, got = self.trial.pull(formula, self.g * np.array([[1], [factor]]))
-                wrong = self._apart(got / factor, whole, self.usual)
-                yield self._findings(wrong, got / factor, whole, SCALED.format(factor))
+                got /= factor
+                wrong = self._apart(got, whole, self.usual) | self._changed(got, whole)
+                yield self._findings(wrong, got, whole, SCALED.format(factor))
 
     def _scaled(self, factor: float, surely_fits: bool) -> Findings:
         trial, allowances = self.trial, [self.usual, self._underflow(abs(factor))]
@@ -72,12 +80,22 @@ class _Probe:
         if not surely_fits:  # an overflow shows, and a loss scaler backs off
             got = np.where(np.isfinite(got), got, self.whole)
         wrong = self._apart(got, self.whole, *allowances)
-        if wrong.any() and trial.subject.device.platform != "cpu":
+        reordered = trial.subject.device.platform != "cpu"
+        if wrong.any() and reordered:
             allowances.append(reordering(trial))
-        if wrong.any() and not surely_fits:
+        if wrong.any() and not surely_fits and factor < 1:
             allowances.append(self._out_of_range(factor))
         wrong = self._apart(got, self.whole, *allowances) if wrong.any() else wrong
+        if factor > 1 and not (trial.subject.opened_rule or reordered):
+            wrong |= self._changed(got, self.whole) & self._apart(
+                got, self.whole, self._underflow(1)
+            )
         return self._findings(wrong, got, self.whole, SCALED.format(factor))
+
+    def _changed(self, got: Vector, whole: Vector) -> Vector:
+        """Which elements differ grossly, however small they are beside the others."""
+        gross = np.abs(got - whole) > tol.GROSS * np.abs(whole) + tol.NUDGE * largest(whole)
+        return gross & (not self.iterates) & (largest(whole) > tol.AGREEMENT * largest(self.whole))
 
     def _out_of_range(self, factor: float) -> Allowance:
         """The function's own dtypes may be what has no room, and then autodiff fails too."""
@@ -90,8 +108,7 @@ class _Probe:
 
     def split(self) -> Iterator[Findings]:
         """The gradients under two parts of a cotangent add up to that under the whole."""
-        rule, count = self.trial.subject.opened_rule, len(self.trial.outputs.leaves)
-        if not (rule and is_straight(rule, count)):
+        if not self.straight:
             yield from starmap(self._split, cotangents.parts(self.trial, self.g))
 
     def _split(self, kind: str, part: Vector, whole: Vector) -> Findings:
@@ -121,6 +138,7 @@ class _Probe:
         else:
             usual = usual_rounding(trial, expected)
             wrong = self._apart(got, expected, usual, self.usual, reordering(trial))
+            wrong &= self._apart(got, expected, lambda x: tol.APPROXIMATION * sizes[x])
         return self._findings(wrong & np.isfinite(self.whole), got, expected, SPLIT.format(kind))
 
     def uneven(self) -> Iterator[Findings]:
@@ -130,8 +148,8 @@ class _Probe:
             large, rest = self.g * mask, self.g * ~mask
             small = 2.0 ** -min(tol.UNEVEN, room.down if room.narrowest_at_ends else room.safe)
             yield self._uneven(trial.rule, large, rest, small, self._underflow(small))
-            if room.safe < tol.UNEVEN and (formula := trial.doubles.formula):
-                small = 2.0 ** -min(tol.UNEVEN, room.lowest)
+            if not self.straight and (formula := trial.doubles.formula):
+                small = 2.0 ** -min(2 * tol.UNEVEN, room.lowest)
                 yield self._uneven(partial(trial.pull, formula), large, rest, small)
 
     def _uneven(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from refgrad.certifier.findings import witness
-from refgrad.certifier.findings.certificate import Certificate
+from refgrad.certifier.findings.certificate import Certificate, Finding
 from refgrad.certifier.oracles import factors, noise
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.doubles import Double
@@ -21,6 +21,7 @@ def check(trial: Trial) -> Certificate:
     differentiated, value = (outputs.pack(y) for y in trial.run_rule()[::2])
     cause = "the fwd rule's value differs from the function's"
     result = _compared(trial, differentiated, value, lambda: doubles.fwd, subject.function, cause)
+    result = result if result.findings else Certificate(tuple(_discrete(trial, cause)))
     if result.findings or not (reference := subject.reference):
         return result
     del differentiated
@@ -30,6 +31,18 @@ def check(trial: Trial) -> Certificate:
     return _compared(
         trial, value, expected, lambda: doubles.values(subject.function), reference, cause
     )
+
+
+def _discrete(trial: Trial, cause: str) -> Iterator[Finding]:
+    program = trial.subject.function.discrete
+    differentiated, plain = program(trial.variables, trial.constants) if program else ({}, {})
+    for path, expected in plain.items():
+        leaf = Leaf(None, "result", path, expected.shape, expected.dtype, False, 0)
+        got, expected = (
+            np.asarray(x, float).reshape(1, -1) for x in (differentiated[path], expected)
+        )
+        if (wrong := (got != expected)[0]).any():
+            yield witness.finding("value", leaf, wrong, got, expected, cause)
 
 
 def _compared(
@@ -120,11 +133,15 @@ def _leaning(trial: Trial, got: Vector, expected: Vector, source: Traced) -> Vec
         error, rows = (got - expected)[None, y.span], expected[None, y.span]
         sized = np.isfinite(error[0]) & (np.abs(rows[0]) > tol.floor(y.dtype) / y.eps)
 
+        close = np.abs(error[0]) <= tol.ULPS * tol.array_ulps(y.eps) * np.abs(rows[0])
+
         def simulate(y: Leaf = y) -> list[Vectors]:
             samples = noise.errors(trial, double, None, rounding=1.0) if double else ()
             return [sample[:, y.span] for sample in samples]
 
         if sized.sum() >= tol.SMALLEST_GROUP:
             whole = factors.Factor(np.flatnonzero(sized), error, rows)
-            wrong[y.span], _ = factors.leaning(whole, iter(()), error, rows, simulate)
+            wrong[y.span], _ = factors.leaning(
+                whole, factors.groups(y, sized & close), error, rows, simulate
+            )
     return wrong

@@ -36,6 +36,8 @@ def _symbolic(trial: Trial) -> Iterator[tuple[Finding, ...]]:
         yield _in_part(trial, inputs, [y], f"when only {y} is used")
     for x in inputs[: tol.ALONE] if len(inputs) > 1 else ():
         yield _in_part(trial, [x], outputs, f"when only {x} is differentiated")
+        if len(others := [leaf for leaf in inputs if leaf != x]) > 1:
+            yield _in_part(trial, others, outputs, f"when {x} is not differentiated")
 
 
 def _in_part(

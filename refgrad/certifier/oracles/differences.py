@@ -71,12 +71,12 @@ class Differences:
 
     @cached_property
     def rounding(self) -> Vector:
-        """The error of one evaluation."""
-        least, double = self.eps * self.outputs_scale, self.trial.doubles.truth
+        """The error of one evaluation, in each result."""
+        least, double = self.eps * np.abs(self.centre), self.trial.doubles.truth
         if not (self.careful and double and self.eps == tol.EPS64):
             return least
         inside = np.where(self.dead, 0.0, noise.amplification(self.trial, double, None))
-        return np.maximum(least, tol.EPS64 / tol.SAFETY * self._combined(inside))
+        return np.maximum(least, tol.EPS64 / tol.SAFETY * inside)
 
     def quotient(self, direction: Vector, step: float) -> Vector:
         """One plain central difference, with no estimate of its error."""
@@ -89,9 +89,9 @@ class Differences:
     ) -> Slope:
         """The slope along `direction`. Stops once it confirms `claim` to within `wanted`, or, if
         `hasty`, once it seems to be far from it."""
-        found = {}
+        found, rounding = {}, self._combined(self.rounding * self._reached(direction))
         for step in self.ladder:
-            found[step] = slope = self._extrapolated(direction, step)
+            found[step] = slope = self._extrapolated(direction, step, rounding)
             if np.all(slope.bound <= wanted) and not slope.contradicts(claim, wanted).any():
                 return slope
             if hasty:  # two steps must say so, as one may be in time with an oscillation
@@ -103,6 +103,14 @@ class Differences:
     def ignores(self, direction: Vector) -> bool:
         """Whether even a long way along `direction` no result changes."""
         return bool(np.all(self._values(direction, tol.FAR) == self.centre))
+
+    def _reached(self, direction: Vector) -> Vector | bool:
+        """The results of a hidden function that move on a long way along `direction`, if any do.
+        The others do not depend on it, so their rounding does not blur its slope."""
+        if self.trial.subject.truth.opened:
+            return True
+        moved = [self._values(direction, step) != self.centre for step in (1, tol.FAR, -tol.FAR)]
+        return np.any(moved, 0) if np.any(moved) else True
 
     def _best(self, found: dict[float, Slope]) -> Slope:
         """The smallest steps show how noisy the function is, and are the last to cross a kink.
@@ -131,7 +139,7 @@ class Differences:
         values[self.dead] = 0
         return values
 
-    def _extrapolated(self, direction: Vector, step: float) -> Slope:
+    def _extrapolated(self, direction: Vector, step: float, rounding: Vector) -> Slope:
         ahead, behind = (
             [(self._values(direction, h) - self.centre) / h for h in (end, end / 2, end / 4)]
             for end in (step, -step)
@@ -146,7 +154,7 @@ class Differences:
             even = [(a - b) / 2 for a, b in zip(ahead, behind)]
             coarse, fine = (4 * odd[1] - odd[0]) / 3, (4 * odd[2] - odd[1]) / 3
             gap, weight = np.abs(even[0] - 10 * even[1] + 16 * even[2]) / 7, 2  # no h or h**3 term
-        rounding = weight * self.rounding / step + self.eps * self._combined(fine)
+        rounding = weight * rounding / step + self.eps * self._combined(fine)
         change = fine - coarse
         truncation = np.maximum(self._combined(change), np.abs(dot(self.cotangents, change)))
         value, error = dot(self.cotangents, fine), tol.ESTIMATE_SAFETY * (rounding + truncation)

@@ -23,7 +23,7 @@ UNCLEAR = (
 
 def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
     got, expected = turn.got[:, leaf.span], truth.expected[:, leaf.span]
-    eps, floor = turn.trial.coarsest(leaf), tol.floor(leaf.dtype)
+    eps, floor = turn.precision(leaf), tol.floor(leaf.dtype)
     error, own = distance(got, expected, leaf.limit), scale_of(expected)
     allowed = tol.ULPS * eps * own + floor + truth.margin(leaf)
     close = error <= allowed
@@ -34,10 +34,14 @@ def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
         vanishes = rounding.vanishes(turn, truth, leaf)
         most = np.inf if vanishes else tol.GROSS * largest((turn.whole or turn).got)
         wrong &= error > allowed + np.minimum(simulated, most)
+        if wrong.any() and turn.plain is not None:  # long sums and library routines
+            plain = tol.ULPS * largest(turn.plain[:, leaf.span] - expected)
+            wrong &= error > np.minimum(plain, tol.APPROXIMATION * own + simulated)
         allowed = allowed + tol.SAFETY * simulated + (turn.touchiness + turn.drift)[leaf.span]
         long_sum = max(tol.array_ulps(eps), tol.LONG_SUM_ULPS * min(eps, tol.EPS32))
         unclear = allowed + np.minimum(tol.GROSS * own, long_sum * largest(expected))
-        wrong, undecided = wrong & (error > unclear), wrong & (error <= unclear)
+        undecided = wrong & ((error <= unclear) | _saturated(turn, leaf, error, own))
+        wrong &= ~undecided
     if wrong.any():
         return Ruling(leaf, "formula", wrong, expected, allowed)
 
@@ -57,6 +61,13 @@ def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
         wrong, unusual = factors.leaning(whole, parts, got - expected, expected, simulate)
         finest, undecided = min(finest, whole.usual), undecided | unusual
     return Ruling(leaf, "formula", wrong, expected, allowed, 2 * finest, undecided, UNCLEAR)
+
+
+def _saturated(turn: Turn, leaf: Leaf, error: Vector, own: Vector) -> Vector:
+    """Where a slope fades that float32 loses beside the largest, in any units: as `1 - y` does."""
+    fine, steps = tol.array_ulps(min(leaf.eps, tol.EPS32)), turn.trial.steps[leaf.span]
+    small = (error <= fine * largest(own)) & (error * steps <= fine * largest(own * steps))
+    return small & (error <= own)
 
 
 def _simulated(turn: Turn, leaf: Leaf) -> Vector:

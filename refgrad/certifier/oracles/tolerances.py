@@ -30,7 +30,7 @@ COARSEST_RESOLUTION = 0.02  # of a certificate; at half of it, a fault starts to
 GROSS = 1 / 16  # of the largest gradient: no mere rounding error
 TYPICAL = 0.75  # the quantile of an array's gradients by which an approximation is measured
 PROPORTION = 2**6  # times a value's own size, beyond which a neighbour such as -1e9 excuses nothing
-RESOLVED = 1 / 4  # of the largest gradient: finite differences must see such an error anywhere
+RESOLVED = 1 / 16  # of the largest gradient: finite differences must see such an error anywhere
 PLAINLY = 64  # times what rounding could do: so large a fault needs no simulation to tell
 
 # ---------------------------------------------------------------- measuring
@@ -50,8 +50,8 @@ FAR = 2.0**8  # times an input's size: a result that ignores so long a step does
 LARGEST_SCALE, SMALLEST_SCALE = 30, 50  # binary orders by which a cotangent is scaled up and down
 SOLVER_SCALE = 20  # down, for a rule that iterates: a mean over a million terms
 RUNG = 4  # binary orders between the scales at which a rule is held against autodiff
-UNEVEN = 16  # binary orders between the large rows of a cotangent and its small ones
-SPARSE = 1 / 16  # the share of a sparse cotangent that is not 0
+UNEVEN = 16  # binary orders between a cotangent's large rows and its small ones; twice in float64
+SPARSE = (0.4, 0.2, 0.1, 0.05, 0.01)  # shares of a cotangent that are not 0
 UNIFORM = (1.0, 0.7)  # as under a sum and a mean; a running sum may be exact under one of them
 MARGIN = 2  # binary orders kept clear of a dtype's limits
 DWARFED = 2.0**-10  # of a result's largest element; those below get a turn alone
@@ -60,7 +60,7 @@ DWARFED = 2.0**-10  # of a result's largest element; those below get a turn alon
 
 LARGE = 2**17  # elements, above which two cotangents are tried at once and not four
 LIVE_ROWS = 64  # up to which each count is tried, where a rule may branch on its cotangent
-LONG_SUM = 2**10  # terms, from which even float32 could hide a wrong one
+LONG_SUM = 16  # terms, from which even float32 could hide a wrong one
 SAMPLES = 12  # of each kind of simulated error
 DIRECTIONS = 8  # arrays that finite differences move one at a time; more than that move in groups
 EVERY_COORDINATE = 32  # elements of an array, up to which each is moved alone
@@ -86,7 +86,7 @@ OVERHEAD = 2**15
 
 def array_ulps(eps: float) -> float:
     """What rounding may put in any element, relative to its array's largest."""
-    return ULPS * eps + SUM_ULPS * min(eps, EPS32)
+    return min(ULPS * eps, max(GROSS, eps)) + SUM_ULPS * min(eps, EPS32)
 
 
 def formula_slack(eps: float) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from refgrad.certifier.tracing.devices import to_host, unguarded
@@ -87,17 +88,34 @@ class Arguments:
             leaves[slot] = x
         return jax.tree.unflatten(self.structure, leaves)
 
-    def flatten(self, fn: Callable[..., Any], paths: list[str] | None = None) -> Flat:
-        """`fn` from variables and constants to its float results, whose paths go to `paths`."""
+    def flatten(self, fn: Callable[..., Any], paths: dict[str, bool]) -> Flat:
+        """`fn` from variables and constants to its float results. `paths` gets those of all its
+        numeric results, and whether each is a float."""
 
         def flat(variables: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
-            result = fn(*self.join(variables, constants))
-            entries = [(p, y) for p, y in jax.tree.leaves_with_path(result) if is_inexact(y)]
-            if paths is not None:
-                paths[:] = [jax.tree_util.keystr(path) for path, _ in entries]
-            return [y for _, y in entries]
+            results = jax.tree.leaves_with_path(fn(*self.join(variables, constants)))
+            numeric = ((p, y) for p, y in results if is_inexact(y) or is_discrete(y))
+            paths.update((jax.tree_util.keystr(path), is_inexact(y)) for path, y in numeric)
+            return [y for _, y in results if is_inexact(y)]
 
         return flat
+
+    def discrete(self, fn: Callable[..., Any]) -> Callable[[list, list], tuple[dict, dict]]:
+        """`fn`'s integer and boolean results by path: under differentiation, and plain."""
+
+        def parts(variables: list, constants: list) -> tuple[list, dict]:
+            entries = jax.tree.leaves_with_path(fn(*self.join(variables, constants)))
+            whole = {jax.tree_util.keystr(path): y for path, y in entries if is_discrete(y)}
+            return [y for _, y in entries if is_inexact(y)], whole
+
+        return lambda variables, constants: (
+            jax.vjp(lambda xs: parts(xs, constants), variables, has_aux=True)[2],
+            parts(variables, constants)[1],
+        )
+
+
+def is_discrete(x: Any) -> bool:
+    return is_array(x) and (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer))
 
 
 def _type(x: Any) -> str:

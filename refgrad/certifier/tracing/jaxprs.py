@@ -1,11 +1,13 @@
 """Questions about a jaxpr."""
 
+import sys
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.walker import CALLS, equations, live, value_of
@@ -58,10 +60,31 @@ def is_solver(eqn: JaxprEqn) -> bool:
     """Whether this is a loop that ends by a test on floats, and not by counting."""
     if eqn.primitive.name != "while":
         return False
-    test = eqn.params["cond_jaxpr"]
-    read = set(map(id, [*test.outvars, *(var for part in live(test) for var in part.invars)]))
-    tested: list[Any] = [var.aval for var in test.invars if id(var) in read]
-    return not all(jnp.issubdtype(x.dtype, jnp.integer) for x in tested)
+    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    carried = len(eqn.outvars)
+
+    def read(jaxpr: Jaxpr, results: list) -> tuple[bool, set[int]]:
+        """Whether these results depend on a float, and on which of the carried values."""
+        used = [*results, *(x for part in live(jaxpr, results) for x in part.invars)]
+        known = set(map(id, used))
+        carry = jaxpr.invars[len(jaxpr.invars) - carried :]
+        return any(is_inexact(x.aval) for x in used), {
+            i for i, x in enumerate(carry) if id(x) in known
+        }
+
+    floats, needed = read(test, list(test.outvars))
+    while not floats:
+        floats, more = read(body, [body.outvars[i] for i in needed])
+        if more <= needed:
+            break
+        needed |= more
+    return floats
+
+
+@cache
+def is_jaxs_own(primitive: Primitive) -> bool:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
+    return any(value is primitive for module in modules for value in vars(module).values())
 
 
 def has_solver(jaxpr: Jaxpr) -> bool:

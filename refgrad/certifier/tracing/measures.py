@@ -57,7 +57,9 @@ def envelope(samples: Iterable[Vectors]) -> Vector:
 
 def quantile(x: np.ndarray, share: float) -> float:
     """Of a sample of the magnitudes that are finite and not 0. It is 0 if there are none."""
-    sample = np.abs(x[..., :: 1 + x.shape[-1] // SAMPLE * 2], dtype=np.float64)
+    size = x.shape[-1]  # a fixed stride could keep to one column
+    chosen = np.random.default_rng(0).integers(size, size=SAMPLE) if size > SAMPLE else slice(None)
+    sample = np.abs(x[..., chosen], dtype=np.float64)
     sample = sample[np.isfinite(sample) & (sample > 0)]
     return float(np.quantile(sample, share)) if sample.size else largest(x)
 

@@ -20,7 +20,7 @@ from refgrad.certifier.tracing.refs import View, unset
 from refgrad.core.walker import CALLS, CUSTOM_RULES, Cell, Walker, cells_in
 
 FOREIGN = {"pure_callback", "io_callback", "ffi_call", "buffer_callback"}
-WITH_A_PLAIN_BODY = {"custom_linear_solve", "reduce", "reduce_window", "select_and_scatter"}
+WITH_A_PLAIN_BODY = {"reduce", "reduce_window", "select_and_scatter"}
 # These say where or when a value is computed, and not what it is.
 PASSIVE = {
     "debug_barrier_p", "debug_callback", "debug_print", "delay", "device_put", "dma_wait",
@@ -105,8 +105,8 @@ class _Opening(Walker):
                 return kernels.run_grid(
                     eqn, inputs, lambda place, *call: replace(self, place=place).inside(*call)
                 )
-            case "custom_linear_solve" if not jaxprs.has_solver(params["jaxprs"].solve):
-                # Its transpose is a rule like any other, and the solve can be reversed without it.
+            case "custom_linear_solve":
+                # Its transpose is a rule like any other.
                 lengths = params["const_lengths"]
                 constants = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
                 return self.inside(params["jaxprs"].solve, [*constants, *inputs[sum(lengths) :]])
@@ -127,10 +127,13 @@ class _Opening(Walker):
                 return [self.place.indices[params["axis"]]]
             case "num_programs" if self.place:
                 return [np.int32(self.place.sizes[params["axis"]])]
-        # In a body that is not understood, a custom rule could survive and certify itself.
+        # A rule could survive in a body that is not understood, or as a primitive's own, and then
+        # it would certify itself.
         understood = name in WITH_A_PLAIN_BODY or name.startswith("scatter")
         if name in FOREIGN or (any(True for _ in jaxprs_in_params(params)) and not understood):
             raise Opaque(name)
+        if name not in kernels.PORTABLE and not jaxprs.is_jaxs_own(eqn.primitive):
+            raise Opaque(f"the primitive {name}")
         if self.place and name not in kernels.PORTABLE:
             raise Opaque(f"{name} in a kernel")
         return super().primitive(eqn, inputs)

@@ -25,7 +25,7 @@ class Traced:
 
     def __init__(self, subject: Subject, fn: Callable[..., Any], role: str) -> None:
         self.subject, self.role = subject, role
-        paths: list[str] = []
+        paths: dict[str, bool] = {}
         self.function = self.unjitted = subject.arguments.flatten(fn, paths)
         self.jaxpr: Jaxpr | None = None
         types: list[Any]
@@ -39,7 +39,8 @@ class Traced:
                 types = [jax.typeof(y) for y in results]
         if not types:
             raise ValueError(f"nothing to differentiate: the {role} returns no float array")
-        self.layout = Layout([(None, "result", path) for path in paths], types)
+        self.layout = Layout([(None, "result", path) for path in paths if paths[path]], types)
+        self._discrete = None if all(paths.values()) else subject.arguments.discrete(fn)
 
     @contextmanager
     def must_run(self) -> Iterator[None]:
@@ -56,6 +57,12 @@ class Traced:
     @cached_property
     def forward(self) -> UsersProgram:
         return UsersProgram(self.function, self.subject.example, self.subject.on_device)
+
+    @cached_property
+    def discrete(self) -> UsersProgram | None:
+        """Its integer results under differentiation and plain, if it has any."""
+        subject, both = self.subject, self._discrete
+        return UsersProgram(both, subject.example, subject.on_device) if both else None
 
     @cached_property
     def coarsest(self) -> float:
