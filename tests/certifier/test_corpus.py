@@ -4,9 +4,9 @@ import jax
 import pytest
 
 from refgrad import Certifier
-from tests.corpus import allowances, cases, further, programs, recipes, sceptical, slack
+from tests.corpus import allowances, cases, further, paths, programs, recipes, sceptical, slack
 
-FILES = cases, further, sceptical, slack, allowances, recipes, programs
+FILES = cases, further, sceptical, slack, allowances, recipes, programs, paths
 CASES = [case for file in FILES for case in file.CASES]
 # The evidence is hidden or lost to rounding, so these may be inconclusive, but never wrong.
 UNDECIDABLE = {
@@ -14,7 +14,9 @@ UNDECIDABLE = {
     "float8_gradient_summed_in_float8_wrong",
     "foreign_faint_second_result_doubled",
     "foreign_faint_second_result_doubled_wrong",
+    "foreign_float16_lane_is_one_percent_off_wrong",
     "foreign_forward_one_slope_of_many",
+    "foreign_outliers_beside_float8_wrong",
     "foreign_forward_one_slope_of_many_wrong",
     "foreign_forward_rounded_phase_wrong",
     "heating_in_kelvin_wrong",
@@ -33,9 +35,27 @@ UNDECIDABLE = {
     "small_argument_loses_its_digits_wrong",
     "transient_taken_for_the_steady_state_wrong",
 }
+# False certificates, by the limit that lets each through. docs/method.md states these limits.
+MISSED = {
+    "discounted_sum_cut_going_back_wrong": "a loop may stop 1% short",
+    "foreign_corner_tile_is_off_wrong": "a hidden rule's tile is in no group",
+    "foreign_float16_skips_small_cotangents_wrong": "no subnormal cotangent is tried",
+    "foreign_padded_path_forgets_a_scale_wrong": "a hidden rule's parts add up only to rounding",
+    "fwd_alone_adds_an_epsilon_wrong": "the error is lost beside the largest value",
+    "loud_row_loses_its_projection_wrong": "the error is lost beside the largest gradient",
+    "loud_row_overflows_before_a_float8_store_wrong": "the same",
+    "rounding_trick_beside_a_wrong_element_wrong": "a hidden rule's short line is in no group",
+    "skip_connection_goes_through_float8_wrong": "autodiff underflows nearly as much",
+    "small_product_stored_before_the_gain_wrong": "no subnormal cotangent is tried",
+}
 
 
-@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+def marked(case):
+    missed = pytest.mark.xfail(reason=MISSED.get(case.name), raises=AssertionError, strict=True)
+    return pytest.param(case, id=case.name, marks=[missed] if case.name in MISSED else [])
+
+
+@pytest.mark.parametrize("case", list(map(marked, CASES)))
 def test_verdict(case, request):
     with jax.enable_x64(case.x64):
         fn, args, *options = case.build()

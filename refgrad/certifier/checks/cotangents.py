@@ -30,11 +30,13 @@ def parts(trial: Trial, g: Vector) -> Iterator[tuple[str, Vector, Vector]]:
     yield "one sign", g * (g > 0), g
     if g.size <= tol.LARGE:
         most = max((_rows(result)[0] for result in trial.outputs), default=0)
-        for count in range(1, min(most, tol.LIVE_ROWS)):
+        blocks = (2**power + extra for power in range(most.bit_length()) for extra in (0, 1))
+        for count in sorted(n for n in {*range(1, tol.LIVE_ROWS), *blocks} if n < most):
             yield f"{count} rows", g * _along(trial, _rows, partial(_first, count)), g
     ones = np.sign(positive)
     ends = _along(trial, _rows, lambda size: np.isin(np.arange(size), [0, size - 1]))
     yield "equal rows at both ends", ones * ends, positive
+    yield "nothing but negative elements", -positive, 0 * positive
     yield "all ones", ones, positive
     for lines, axis in (("rows", _columns), ("columns", _rows)):
         odd = _along(trial, axis, lambda size: np.arange(size) % 2 == 1)

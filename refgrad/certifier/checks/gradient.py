@@ -1,12 +1,11 @@
 """The rule's gradient is the function's, in every element, for all results and for each alone."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from enum import Enum, auto
 from functools import partial
 
 import numpy as np
 
+from refgrad.certifier.checks.parts import Part, named, parts
 from refgrad.certifier.findings import diagnosis, witness
 from refgrad.certifier.findings.certificate import Certificate, Finding
 from refgrad.certifier.findings.opinions import AUTODIFF, DIFFERENCES, opinions
@@ -15,18 +14,8 @@ from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn
 from refgrad.certifier.tracing import jaxprs
-from refgrad.certifier.tracing.doubles import Double
-from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
-from refgrad.certifier.tracing.measures import quantile
+from refgrad.certifier.tracing.layout import largest
 from refgrad.certifier.trial import Trial
-
-
-class Part(Enum):
-    """Which of the results get a cotangent in a turn."""
-
-    WHOLE = auto()
-    RESULT = auto()
-    ELEMENTS = auto()  # beside the others these need few digits, so only the formula is judged
 
 
 def check(trial: Trial) -> Certificate:
@@ -48,9 +37,9 @@ def check(trial: Trial) -> Certificate:
             gradients[:, leaf.span]
         ):
             reason = (
-                f"for {leaf} at {list(found.index or ())}, the rule gives {found.got:.4g}, which "
-                f"fits the limit of a loop, but the slope where that stops is {found.expected:.4g}. "
-                "If the limit is meant, tighten the loop's tolerance."
+                f"for {leaf} at {list(found.index or ())}, the rule gives {found.got:.4g}, "
+                f"which fits the limit of a loop, but the slope where that stops is "
+                f"{found.expected:.4g}. If the limit is meant, tighten the loop's tolerance."
             )
             return replace(again, reason=reason)
     return again
@@ -59,12 +48,15 @@ def check(trial: Trial) -> Certificate:
 def _in_turns(trial: Trial) -> Certificate:
     outside = _outside_the_domain(trial)
     turn = Turn(trial, trial.cotangents)
-    whole = _judged(turn, Part.WHOLE, bool(outside))
+    truth = autodiff.consult(turn)
+    whole, kinked = _judged(turn, truth, Part.WHOLE, bool(outside)), bool(truth.hull)
+    del truth
     reasons = [outside, whole.reason]
-    for part, mask in () if whole.findings else _parts(turn):
+    for part, mask in () if whole.findings else parts(turn, kinked):
         narrower = Turn(trial, trial.cotangents * mask, turn if part is Part.ELEMENTS else None)
-        if (result := _judged(narrower, part, bool(outside))).findings:
-            when = f". Here {_named(trial, mask)} alone has a cotangent"
+        result = _judged(narrower, autodiff.consult(narrower), part, bool(outside))
+        if result.findings:
+            when = f". Here {named(trial, mask)} alone has a cotangent"
             found = tuple(
                 replace(f, cause=f.cause.removesuffix(".") + when) for f in result.findings
             )
@@ -73,68 +65,7 @@ def _in_turns(trial: Trial) -> Certificate:
     return replace(whole, reason=next(filter(None, reasons), ""))
 
 
-def _parts(turn: Turn) -> Iterator[tuple[Part, Vector]]:
-    """Parts of the cotangent, whose faults the rest could drown."""
-    trial, outputs, doubles = turn.trial, turn.trial.outputs, turn.doubles
-    if len(list(outputs)) > 1:
-        yield from ((Part.RESULT, outputs.spread(result.__eq__)) for result in outputs)
-    if not (doubles.oracle and outputs.size > 1):
-        return
-    if (dwarfed := _dwarfed_results(trial)).any() and doubles.formula:
-        yield Part.ELEMENTS, dwarfed
-    # One term of a sum may be wrong within the slack of the whole.
-    coarse = max(map(trial.coarsest, trial.inputs), default=0) > tol.EPS32
-    if coarse or any(outputs.size >= tol.LONG_SUM * leaf.size for leaf in trial.inputs):
-        pull = turn.claims if coarse else trial.rule
-        if (suspect := _suspect(trial, pull, doubles.oracle)) is not None:
-            yield Part.ELEMENTS, suspect
-
-
-def _named(trial: Trial, mask: Vector) -> str:
-    leaf = trial.outputs.leaf_at(position := int(mask.argmax()))
-    if mask.sum() == 1 < leaf.size:
-        return f"{leaf}{list(leaf.index(position - leaf.start))}"
-    return (
-        str(leaf)
-        if mask[leaf.span].sum() == mask.sum() == leaf.width * leaf.size
-        else "a small part of the result"
-    )
-
-
-def _suspect(trial: Trial, pull: Callable[[Vectors], Vectors], oracle: Double) -> Vector | None:
-    """The element of the results through which rule and oracle differ most, by bisection."""
-    sizes = trial.inputs.largest(trial.pull(oracle, trial.cotangents[:1]))
-
-    def mask(span: range) -> Vector:
-        chosen = np.zeros(trial.outputs.size, bool)
-        chosen[span.start : span.stop] = True
-        return chosen
-
-    def gap(span: range) -> float:
-        cotangent = trial.cotangents[:1] * mask(span)
-        return largest((pull(cotangent) - trial.pull(oracle, cotangent)) / sizes)
-
-    span = range(trial.outputs.size)
-    if gap(span) <= tol.LONG_SUM_ULPS * tol.EPS64:
-        return None
-    while len(span) > 1:
-        span = max(span[: len(span) // 2], span[len(span) // 2 :], key=gap)
-    return mask(span)
-
-
-def _dwarfed_results(trial: Trial) -> Vector:
-    """The elements far below their array's largest, in arrays that have many of them."""
-    values = trial.true_values()
-
-    def limit(result: Leaf) -> float:
-        small = tol.DWARFED * largest(values[result.span])
-        return small if quantile(values[result.span], 1 - tol.TYPICAL) < small else 0.0
-
-    return np.abs(values) < trial.outputs.spread(limit)
-
-
-def _judged(turn: Turn, part: Part, outside: bool) -> Certificate:
-    truth = autodiff.consult(turn)
+def _judged(turn: Turn, truth: Truth, part: Part, outside: bool) -> Certificate:
     findings, reasons, resolution = [], [], tol.array_ulps(tol.EPS64)
     for leaf in turn.trial.inputs:
         for ruling in judging.rulings(turn, truth, leaf, with_rounding=part is not Part.ELEMENTS):

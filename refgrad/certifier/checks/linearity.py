@@ -24,8 +24,8 @@ type Pull = Callable[[Vectors], Vectors]
 type Findings = tuple[Finding, ...]
 
 SCALED = (
-    "scaling that by {:.3g} does not scale the gradient alike. Look for clipping, a threshold, or "
-    "a cast to a narrow dtype"
+    "scaling that by {:.3g} does not scale the gradient alike, which is shown scaled back. Look "
+    "for clipping, a threshold, an overflow, or a cast to a narrow dtype"
 )
 SPLIT = (
     "split in two, one part with {}, its gradients do not add up. Look for work that is skipped, "
@@ -71,7 +71,9 @@ class _Probe:
             for factor in (2.0 ** min(up, room.highest), -(2.0 ** -min(down, room.lowest))):
                 whole, got = self.trial.pull(formula, self.g * np.array([[1], [factor]]))
                 got /= factor
-                wrong = self._apart(got, whole, self.usual) | self._changed(got, whole)
+                wrong = self._apart(got, whole, self.usual)
+                if factor > 1 or not self.iterates:
+                    wrong |= self._changed(got, whole)
                 yield self._findings(wrong, got, whole, SCALED.format(factor))
 
     def _scaled(self, factor: float, surely_fits: bool) -> Findings:
@@ -94,8 +96,9 @@ class _Probe:
 
     def _changed(self, got: Vector, whole: Vector) -> Vector:
         """Which elements differ grossly, however small they are beside the others."""
-        gross = np.abs(got - whole) > tol.GROSS * np.abs(whole) + tol.NUDGE * largest(whole)
-        return gross & (not self.iterates) & (largest(whole) > tol.AGREEMENT * largest(self.whole))
+        share = 1 / 2 if self.iterates else tol.GROSS
+        gross = np.abs(got - whole) > share * np.abs(whole) + tol.NUDGE * largest(whole)
+        return gross & (largest(whole) > tol.AGREEMENT * largest(self.whole))
 
     def _out_of_range(self, factor: float) -> Allowance:
         """The function's own dtypes may be what has no room, and then autodiff fails too."""
@@ -104,7 +107,13 @@ class _Probe:
             return lambda leaf: 0.0 if self.room.narrowest_at_ends else np.inf
         whole, scaled = trial.on_device(plain, self.g * np.array([[1], [factor]]))
         error = np.where(np.isfinite(whole), distance(scaled[None] / factor, whole[None]), 0)
-        return lambda leaf: error[leaf.span].max() / tol.GROSS
+
+        def allowance(leaf: Leaf) -> float:
+            """A rule may narrow its cotangent earlier, but must not lose what autodiff keeps."""
+            lost, top = error[leaf.span].max(), largest(self.whole[leaf.span])
+            return min(lost / tol.GROSS, tol.SAFETY * lost + tol.GROSS * top)
+
+        return allowance
 
     def split(self) -> Iterator[Findings]:
         """The gradients under two parts of a cotangent add up to that under the whole."""
@@ -127,12 +136,13 @@ class _Probe:
             rounded = {x: largest((got - expected)[x.span]) for x in trial.inputs}
             spoilt = np.isnan(got)
             got = _sum(partial(trial.pull, formula), part, whole)
-            (expected,) = trial.pull(formula, whole[None])
+            alone, expected = trial.pull(formula, np.array([part, whole]))
             got[spoilt] = np.nan
             wrong = self._apart(
                 got,
                 expected,
-                lambda x: tol.formula_slack(trial.coarsest(x)) * sizes[x],
+                lambda x: tol.formula_slack(trial.coarsest(x)) * largest(alone[x.span]),
+                lambda x: tol.array_ulps(tol.EPS32) * sizes[x],
                 lambda x: tol.AGREEMENT * rounded[x],  # mere rounding shrinks in float64
             )
         else:

@@ -3,40 +3,26 @@
 from dataclasses import replace
 from typing import Any
 
-from refgrad.certifier.checks import gradient, types
-from refgrad.certifier.findings.certificate import Certificate, Finding
-from refgrad.certifier.tracing.doubles import Doubles
+from refgrad.certifier.checks.derived import certify_derived
+from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.tracing.program import Flat, with_pullback
-from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
 
 
 def check(trial: Trial) -> Certificate:
-    subject, leaves = trial.subject, trial.inputs.leaves
-
     def pullback_of(function: Flat) -> Any:
         return lambda variables, cotangent, constants: with_pullback(function)(
             variables, constants, cotangent
         )[1]
 
-    def renamed(finding: Finding) -> Finding:
-        finding = replace(finding, check="second order")
-        if finding.argnum != 0:
-            return replace(finding, argnum=None)
-        leaf = leaves[int(finding.path.strip("[]"))]
-        return replace(finding, argnum=leaf.argnum, name=leaf.name, path=leaf.path)
-
-    args = trial.variables, trial.cotangent_arrays(trial.cotangents[0]), trial.constants
-    plain = trial.doubles.oracle and trial.doubles.plain(subject.truth)
-    outer = Subject(
-        pullback_of(subject.function.function),
-        args,
+    plain = trial.doubles.oracle and trial.doubles.plain(trial.subject.truth)
+    result = certify_derived(
+        "second order",
+        trial,
+        trial.inputs.leaves,
+        pullback_of(trial.subject.function.function),
+        (trial.variables, trial.cotangent_arrays(trial.cotangents[0]), trial.constants),
         surrogate=pullback_of(plain) if plain else None,
         argnums=(0, 1),
-        backend=subject.device.platform,
     )
-    second = Trial(Doubles(outer), args, trial.seed)
-    result = types.check(second)
-    result = result if result.findings else gradient.check(second)
-    reason = result.reason and f"at second order, {result.reason}"
-    return Certificate(tuple(map(renamed, result.findings)), reason)
+    return replace(result, reason=result.reason and f"at second order, {result.reason}")

@@ -1,11 +1,13 @@
 """The value under differentiation is the function's, and the function's is the reference's."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
+from refgrad.certifier.checks import integers
 from refgrad.certifier.findings import witness
-from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.oracles import factors, noise
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.doubles import Double
@@ -21,28 +23,18 @@ def check(trial: Trial) -> Certificate:
     differentiated, value = (outputs.pack(y) for y in trial.run_rule()[::2])
     cause = "the fwd rule's value differs from the function's"
     result = _compared(trial, differentiated, value, lambda: doubles.fwd, subject.function, cause)
-    result = result if result.findings else Certificate(tuple(_discrete(trial, cause)))
+    result = result if result.findings else integers.under_differentiation(trial, cause)
     if result.findings or not (reference := subject.reference):
         return result
     del differentiated
     with reference.must_run():
         expected = trial.evaluate(reference)
-    cause = "the value differs from the reference's"
-    return _compared(
-        trial, value, expected, lambda: doubles.values(subject.function), reference, cause
+    cause, formula = (
+        "the value differs from the reference's",
+        partial(doubles.values, subject.function),
     )
-
-
-def _discrete(trial: Trial, cause: str) -> Iterator[Finding]:
-    program = trial.subject.function.discrete
-    differentiated, plain = program(trial.variables, trial.constants) if program else ({}, {})
-    for path, expected in plain.items():
-        leaf = Leaf(None, "result", path, expected.shape, expected.dtype, False, 0)
-        got, expected = (
-            np.asarray(x, float).reshape(1, -1) for x in (differentiated[path], expected)
-        )
-        if (wrong := (got != expected)[0]).any():
-            yield witness.finding("value", leaf, wrong, got, expected, cause)
+    result = _compared(trial, value, expected, formula, reference, cause)
+    return result if result.findings else integers.against(trial, reference, cause)
 
 
 def _compared(
@@ -65,8 +57,10 @@ def _compared(
     if wrong.any():
         pass
     elif not ((ours := formula()) and (theirs := trial.doubles.values(source))):
-        wrong = _leaning(trial, got, expected, source)
-        cause += ", by a factor that its elements share"
+        wrong = _dropped(trial, got, expected, source, suspects)
+        if not wrong.any():
+            wrong = _leaning(trial, got, expected, source)
+            cause += ", by a factor that its elements share"
     else:
         got, expected = trial.values(ours), trial.values(theirs)
         slack = trial.outputs.spread(lambda y: tol.formula_slack(precision[y]))
@@ -126,6 +120,20 @@ def _allowances(trial: Trial, source: Traced) -> Iterator[tuple[dict[Leaf, float
         yield precision, moved + simulated
 
 
+def _dropped(
+    trial: Trial, got: Vector, expected: Vector, source: Traced, suspects: Vector
+) -> Vector:
+    """The hidden results that keep no digit, where neither cancellation nor an approximation would
+    take them all."""
+    eps, double = trial.subject.function.coarsest, trial.doubles.values(source)
+    typical = trial.outputs.spread(lambda y: quantile(expected[y.span], tol.TYPICAL))
+    error = np.abs(got - expected)
+    wrong = suspects & (error > np.abs(expected) / 2 + eps * typical)
+    if wrong.any() and double:
+        return wrong & (error > tol.SAFETY * eps * noise.amplification(trial, double, None))
+    return wrong & False
+
+
 def _leaning(trial: Trial, got: Vector, expected: Vector, source: Traced) -> Vector:
     """The hidden results that are off by a common factor, which rounding would not give them."""
     wrong, double = np.zeros(got.size, bool), trial.doubles.values(source)
@@ -142,6 +150,6 @@ def _leaning(trial: Trial, got: Vector, expected: Vector, source: Traced) -> Vec
         if sized.sum() >= tol.SMALLEST_GROUP:
             whole = factors.Factor(np.flatnonzero(sized), error, rows)
             wrong[y.span], _ = factors.leaning(
-                whole, factors.groups(y, sized & close), error, rows, simulate
+                whole, factors.lines(y, sized & close), error, rows, simulate
             )
     return wrong

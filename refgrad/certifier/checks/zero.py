@@ -1,17 +1,18 @@
 """A zero cotangent gives a zero gradient, and a symbolic zero acts as any other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, combinations, islice
 
 import numpy as np
 
-from refgrad.certifier.checks.agreement import agreement
+from refgrad.certifier.checks.derived import certify_derived
 from refgrad.certifier.findings import witness
-from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing import jaxprs
-from refgrad.certifier.tracing.failures import Raised, users_code
 from refgrad.certifier.tracing.layout import Leaf
-from refgrad.certifier.tracing.program import Program, with_pullback
+from refgrad.certifier.tracing.subject import Traced
 from refgrad.certifier.trial import Trial
 
 
@@ -24,41 +25,46 @@ def check(trial: Trial) -> Certificate:
     found = witness.findings(
         "zero", trial.inputs, wrong, got, np.broadcast_to(0.0, got.shape), cause
     )
-    return Certificate(tuple(found) or next(filter(None, _symbolic(trial)), ()))
+    if findings := tuple(found):
+        return Certificate(findings)
+    return next((path for path in _symbolic(trial) if path.findings or path.reason), Certificate())
 
 
-def _symbolic(trial: Trial) -> Iterator[tuple[Finding, ...]]:
+def _symbolic(trial: Trial) -> Iterator[Certificate]:
     """A rule that asks for symbolic zeros takes other paths when only some arrays are in use."""
     jaxpr, inputs, outputs = trial.subject.function.jaxpr, list(trial.inputs), list(trial.outputs)
     if jaxpr is None or not jaxprs.sees_symbolic_zeros(jaxpr):
         return
-    for y in outputs[: tol.ALONE] if len(outputs) > 1 else ():
-        yield _in_part(trial, inputs, [y], f"when only {y} is used")
-    for x in inputs[: tol.ALONE] if len(inputs) > 1 else ():
-        yield _in_part(trial, [x], outputs, f"when only {x} is differentiated")
-        if len(others := [leaf for leaf in inputs if leaf != x]) > 1:
-            yield _in_part(trial, others, outputs, f"when {x} is not differentiated")
+    for used in _subsets(outputs):
+        yield _path(trial, inputs, used, f"when only {', '.join(map(str, used))} is used")
+    for moving in _subsets(inputs):
+        names = ", ".join(map(str, moving))
+        yield _path(trial, moving, outputs, f"when only {names} is differentiated")
 
 
-def _in_part(
-    trial: Trial, moving: Sequence[Leaf], used: Sequence[Leaf], when: str
-) -> tuple[Finding, ...]:
-    subject, inputs, outputs = trial.subject, trial.inputs, trial.outputs
+def _subsets(leaves: list[Leaf]) -> list[tuple[Leaf, ...]]:
+    """Each alone, all but each, and then those between, as far as the budget goes."""
+    sizes = sorted(range(1, len(leaves)), key=lambda size: min(size, len(leaves) - size))
+    each = (islice(combinations(leaves, size), tol.PATHS // 2) for size in sizes)
+    return list(islice(chain.from_iterable(each), tol.PATHS))
 
-    def part(variables: list, rest: list) -> list:
-        fixed, constants = rest
-        mixed = [x if leaf in moving else y for leaf, x, y in zip(inputs.leaves, variables, fixed)]
-        results = subject.function.function(mixed, constants)
-        return [y for leaf, y in zip(outputs.leaves, results) if leaf in used]
 
-    cotangent = trial.cotangents[0] * outputs.spread(used.__contains__)
-    given = [g for y, g in zip(outputs.leaves, trial.cotangent_arrays(cotangent)) if y in used]
-    args = trial.variables, [trial.variables, trial.constants], given
-    try:
-        with users_code():
-            _, got = Program(with_pullback(part), args, subject.on_device)(*args)
-    except Raised as error:
-        return (Finding("zero", f"{when}, it raised {error}"),)
-    expected = np.where(inputs.spread(moving.__contains__), trial.rule(cotangent[None])[0], 0)
-    cause = f"the gradient changes {when}: look at the path for symbolic zeros"
-    return agreement("zero", trial, inputs.pack(got, dual=True), expected, cause).findings
+def _path(trial: Trial, moving: Sequence[Leaf], used: Sequence[Leaf], when: str) -> Certificate:
+    subject, inputs = trial.subject, trial.inputs.leaves
+
+    def restricted(traced: Traced) -> Callable[..., list]:
+        def part(chosen: list, fixed: list, constants: list) -> list:
+            given = dict(zip(inputs, fixed)) | dict(zip(moving, chosen))
+            results = traced.function(list(given.values()), constants)
+            return [y for leaf, y in zip(trial.outputs.leaves, results) if leaf in used]
+
+        return part
+
+    fixed = list(map(np.asarray, trial.variables, (leaf.dtype for leaf in inputs)))
+    chosen = [x for leaf, x in zip(inputs, trial.variables) if leaf in moving]
+    truth = None if subject.truth is subject.function else restricted(subject.truth)
+    fn, args = restricted(subject.function), (chosen, fixed, trial.constants)
+    result = certify_derived("zero", trial, moving, fn, args, surrogate=truth, argnums=0)
+    note = f"{when}, on the path for symbolic zeros"
+    findings = tuple(replace(f, cause=f"{note}: {f.cause}") for f in result.findings)
+    return Certificate(findings, result.reason and f"{note}: {result.reason}")

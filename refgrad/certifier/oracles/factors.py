@@ -25,18 +25,24 @@ class Factor:
         return multiple, np.linalg.norm((error - multiple * self.shape) * self.shape) / weight
 
 
-def groups(leaf: Leaf, among: Vector, *keys: Vector) -> Iterator[np.ndarray]:
-    """What a branch, a tile, a lane or a head of a kernel might hold: runs by position and by each
-    key, and each index along each axis."""
+def runs(among: Vector, *keys: Vector) -> Iterator[np.ndarray]:
+    """What a branch or a tile of a kernel might hold: neighbours by position, and by each key."""
     positions = np.flatnonzero(among)
     if (count := min(tol.GROUPS, positions.size // tol.SMALLEST_GROUP)) > 1:
         for key in (positions, *(key[positions] for key in keys)):
             yield from np.array_split(positions[np.argsort(key, kind="stable")], count)
-    for indices in np.unravel_index(positions // leaf.width, leaf.shape) if leaf.shape else ():
+
+
+def lines(leaf: Leaf, among: Vector) -> Iterator[np.ndarray]:
+    """What a lane, a row or a head might hold: each index along each axis, and the diagonal."""
+    positions = np.flatnonzero(among)
+    axes = np.unravel_index(positions // leaf.width, leaf.shape) if leaf.shape else ()
+    diagonal = [(axes[-1] == axes[-2]).astype(int)] if len(axes) > 1 else []
+    for indices in (*axes, *diagonal):
         sizes = np.bincount(indices)
         if sizes.size > 1 and sizes.max() >= tol.SMALLEST_GROUP:
-            lines = np.split(positions[np.argsort(indices, kind="stable")], np.cumsum(sizes))
-            yield from (line for line in lines if line.size >= tol.SMALLEST_GROUP)
+            each = np.split(positions[np.argsort(indices, kind="stable")], np.cumsum(sizes))
+            yield from (line for line in each if line.size >= tol.SMALLEST_GROUP)
 
 
 def leaning(

@@ -5,6 +5,7 @@ within what rounding does to autodiff there, and together they must show no comm
 """
 
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -25,7 +26,8 @@ def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
     got, expected = turn.got[:, leaf.span], truth.expected[:, leaf.span]
     eps, floor = turn.precision(leaf), tol.floor(leaf.dtype)
     error, own = distance(got, expected, leaf.limit), scale_of(expected)
-    allowed = tol.ULPS * eps * own + floor + truth.margin(leaf)
+    relative = min(tol.ULPS * eps, max(tol.GROSS, leaf.eps))
+    allowed = relative * own + floor + truth.margin(leaf)
     close = error <= allowed
     wrong = judged & differs(leaf, got, expected) & ~close
     undecided = np.zeros_like(wrong)
@@ -56,7 +58,9 @@ def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
         finest = tol.BIAS
     elif sized.any():
         whole = factors.Factor(np.flatnonzero(sized), got - expected, expected)
-        parts = factors.groups(leaf, sized & close, turn.trial.x[leaf.span], own)
+        # Runs of like inputs may all be saturated, so they take only the elements that are close.
+        runs = factors.runs(sized & close, turn.trial.x[leaf.span], own)
+        parts = chain(runs, factors.lines(leaf, sized & (error <= tol.ULPS * tol.GROSS * own)))
         simulate = partial(_autodiffs_errors, turn, leaf)
         wrong, unusual = factors.leaning(whole, parts, got - expected, expected, simulate)
         finest, undecided = min(finest, whole.usual), undecided | unusual

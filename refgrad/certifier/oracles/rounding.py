@@ -44,10 +44,11 @@ def _allowances(turn: Turn, truth: Truth, leaf: Leaf) -> Iterator[Vector | float
     """Any of these excuses an error. The cheapest to measure come first."""
     top = largest(turn.claim[:, leaf.span])
     yield tol.array_ulps(leaf.eps) * top + tol.floor(leaf.dtype)
-    yield _basic(turn, leaf) + tol.array_ulps(leaf.eps) * top
+    mild = np.minimum(turn.conditioning[leaf.span], tol.APPROXIMATION * top)
+    yield tol.array_ulps(leaf.eps) * top + tol.floor(leaf.dtype) + mild
     yield (usual := _usual(turn, leaf))
     if vanishes(turn, truth, leaf):
-        noise = np.maximum(_simulated(turn), turn.own_error)
+        noise = np.maximum(_simulated(turn), turn.precision(leaf) * turn.formula_amplification)
         yield usual + tol.SAFETY * largest(noise[leaf.span])
     if turn.plain is not None:  # long sums and library routines round many times
         limit = tol.LONG_SUM_ULPS * min(leaf.eps, tol.EPS32) * top
@@ -64,7 +65,15 @@ def _doubts(turn: Turn, leaf: Leaf) -> Iterator[Vector | float]:
 
 
 def _basic(turn: Turn, leaf: Leaf) -> Vector:
-    return tol.floor(leaf.dtype) + turn.conditioning[leaf.span] + _truncation(turn, leaf)
+    """Inputs are exact, so their conditioning excuses little unless autodiff feels it too."""
+    conditioning, most = (
+        turn.conditioning[leaf.span],
+        tol.APPROXIMATION * largest(turn.claim[:, leaf.span]),
+    )
+    if largest(conditioning) > most and turn.plain is not None:
+        felt = distance(turn.plain[:, leaf.span], turn.claim[:, leaf.span], leaf.limit).max()
+        conditioning = np.minimum(conditioning, max(most, tol.PLAINLY * felt))
+    return tol.floor(leaf.dtype) + conditioning + _truncation(turn, leaf)
 
 
 def _simulated(turn: Turn) -> Vector:

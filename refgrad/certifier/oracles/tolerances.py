@@ -74,7 +74,7 @@ WINDOW = 64  # kinked elements that are examined jointly
 RIVALS = 8  # kinked elements whose rivals are sought, and random directions that test convexity
 HULL_WORK = 2**24  # elements in all the samples of one search around a kink
 FEWEST_HULL_SAMPLES, MOST_HULL_SAMPLES = 4, 128
-ALONE = 8  # arguments that are differentiated without the others, each by a program of its own
+PATHS = 16  # sets of arguments, and of results, that a rule with symbolic zeros is tried with
 
 # ---------------------------------------------------------------- cost
 

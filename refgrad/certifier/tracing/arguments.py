@@ -100,18 +100,14 @@ class Arguments:
 
         return flat
 
-    def discrete(self, fn: Callable[..., Any]) -> Callable[[list, list], tuple[dict, dict]]:
-        """`fn`'s integer and boolean results by path: under differentiation, and plain."""
+    def with_integers(self, fn: Callable[..., Any]) -> Callable[[list, list], tuple[list, list]]:
+        """`fn` from variables and constants to its float results, and its integer ones."""
 
-        def parts(variables: list, constants: list) -> tuple[list, dict]:
-            entries = jax.tree.leaves_with_path(fn(*self.join(variables, constants)))
-            whole = {jax.tree_util.keystr(path): y for path, y in entries if is_discrete(y)}
-            return [y for _, y in entries if is_inexact(y)], whole
+        def both(variables: list, constants: list) -> tuple[list, list]:
+            results = jax.tree.leaves(fn(*self.join(variables, constants)))
+            return list(filter(is_inexact, results)), list(filter(is_discrete, results))
 
-        return lambda variables, constants: (
-            jax.vjp(lambda xs: parts(xs, constants), variables, has_aux=True)[2],
-            parts(variables, constants)[1],
-        )
+        return both
 
 
 def is_discrete(x: Any) -> bool:

@@ -40,7 +40,8 @@ class Traced:
         if not types:
             raise ValueError(f"nothing to differentiate: the {role} returns no float array")
         self.layout = Layout([(None, "result", path) for path in paths if paths[path]], types)
-        self._discrete = None if all(paths.values()) else subject.arguments.discrete(fn)
+        self.integer_paths = [path for path in paths if not paths[path]]
+        self._with_integers = subject.arguments.with_integers(fn)
 
     @contextmanager
     def must_run(self) -> Iterator[None]:
@@ -59,10 +60,20 @@ class Traced:
         return UsersProgram(self.function, self.subject.example, self.subject.on_device)
 
     @cached_property
-    def discrete(self) -> UsersProgram | None:
-        """Its integer results under differentiation and plain, if it has any."""
-        subject, both = self.subject, self._discrete
-        return UsersProgram(both, subject.example, subject.on_device) if both else None
+    def integers(self) -> UsersProgram:
+        subject = self.subject
+        return UsersProgram(
+            lambda *args: self._with_integers(*args)[1], subject.example, subject.on_device
+        )
+
+    @cached_property
+    def integers_under_differentiation(self) -> UsersProgram:
+        def integers(variables: list, constants: list) -> list:
+            return jax.vjp(lambda xs: self._with_integers(xs, constants), variables, has_aux=True)[
+                2
+            ]
+
+        return UsersProgram(integers, self.subject.example, self.subject.on_device)
 
     @cached_property
     def coarsest(self) -> float:
@@ -99,7 +110,7 @@ class Subject:
         devices.host()
         try:
             self._trace(fn, args, argnums, nested_floats=True)
-            if self.function.jaxpr is None:
+            if self.function.jaxpr is None or self._refuses_nested_floats():
                 self._trace(fn, args, argnums, nested_floats=False)
         except ValueError as error:
             try:
@@ -116,6 +127,18 @@ class Subject:
         self.inputs = self.arguments.layout
         self.example = self.arguments.split(args)
         self.function = Traced(self, fn, "function")
+
+    def _refuses_nested_floats(self) -> bool:
+        """A module's float may be a setting that has no gradient, such as a pool's `-inf`."""
+        if not any(leaf.weak and leaf.path for leaf in self.inputs.leaves):
+            return False
+        results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.function.layout.leaves]
+        try:
+            with users_code(), self.on_device():
+                jax.eval_shape(with_pullback(self.function.function), *self.example, results)
+        except Raised:
+            return not all(leaf.weak and leaf.path for leaf in self.inputs.leaves)
+        return False
 
     def _counterpart(self, fn: Callable[..., Any], role: str) -> Traced:
         traced = Traced(self, fn, role)
