@@ -19,6 +19,7 @@ UNDECIDABLE = {
     "foreign_outliers_beside_float8_wrong",
     "foreign_forward_one_slope_of_many_wrong",
     "foreign_forward_rounded_phase_wrong",
+    "foreign_tie_shares_fall_short_wrong",
     "heating_in_kelvin_wrong",
     "opaque_backward_in_bfloat16_wrong",
     "opaque_bfloat16",

@@ -195,6 +195,13 @@ def test_one_percent_in_any_dtype_and_below_its_floor(dtype, scale):
     assert "constant factor: 1.0" in refgrad.certify(sine(1.01), args).findings[0].cause
 
 
+def test_an_exact_zero_beside_the_oracles_noise():
+    x, w = normal(0, 1, 1), np.float32([0.37])
+    for seed in range(4):
+        fn = lambda x, w: refgrad.average(x, 0, w, returned=True)
+        expect(refgrad.certify(fn, (x + seed, w), seed=seed), "certified")
+
+
 def test_a_zero_row_beside_large_ones():
     def length(x):
         squares = jnp.sum(x * x, -1, keepdims=True)

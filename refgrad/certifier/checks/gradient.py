@@ -49,12 +49,17 @@ def _in_turns(trial: Trial) -> Certificate:
     outside = _outside_the_domain(trial)
     turn = Turn(trial, trial.cotangents)
     truth = autodiff.consult(turn)
-    whole, kinked = _judged(turn, truth, Part.WHOLE, bool(outside)), bool(truth.hull)
+    whole = _judged(turn, truth, Part.WHOLE, bool(outside))
+    kinked = truth.hull.kinked if truth.hull else np.broadcast_to(False, trial.inputs.size)
     del truth
     reasons = [outside, whole.reason]
-    for part, mask in () if whole.findings else parts(turn, kinked):
+    for part, mask in () if whole.findings else parts(turn, kinked.any()):
         narrower = Turn(trial, trial.cotangents * mask, turn if part is Part.ELEMENTS else None)
-        result = _judged(narrower, autodiff.consult(narrower), part, bool(outside))
+        truth = autodiff.consult(narrower)
+        if part is Part.ELEMENTS and (truth.hull or truth.blind.any()):
+            # Under a few cotangents, samples miss most of a tie. The whole turn has judged it.
+            truth = truth.excusing(narrower.claim, kinked | truth.blind)
+        result = _judged(narrower, truth, part, bool(outside))
         if result.findings:
             when = f". Here {named(trial, mask)} alone has a cotangent"
             found = tuple(

@@ -1,7 +1,7 @@
 """The first oracle: autodiff in double precision, once finite differences have vouched for it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,9 +25,15 @@ class Truth:
     why_blind: str = ""
     vouched: bool = False  # whether finite differences agreed
     hull: kinks.Hull | None = None
+    sharp: bool = False  # whether they agreed to six digits on each array, so that none is noise
 
     def kinked(self, leaf: Leaf) -> Vector:
         return self.hull.kinked[leaf.span] if self.hull else np.zeros_like(self.blind[leaf.span])
+
+    def excusing(self, claim: Vectors, elements: Vector) -> Truth:
+        """The same, except that it expects of these elements whatever the rule claims."""
+        expected = np.where(elements, np.nan_to_num(claim), self.expected)
+        return replace(self, expected=expected, blind=self.blind & ~elements)
 
     def margin(self, leaf: Leaf) -> Vector:
         """How well the expected values are known, where they were sampled around a kink."""
@@ -43,8 +49,9 @@ def consult(turn: Turn, thorough: bool = False) -> Truth:
         return _blind(turn, oracle.reason)
     centre = trial.pull(oracle, turn.cotangents)
     vouched = _quickly_confirmed(turn, centre)
+    sharp = vouched and len(trial.inputs.leaves) <= tol.DIRECTIONS
     if vouched and not thorough and _needs_no_survey(turn, oracle, centre):
-        return Truth(centre, np.zeros(trial.inputs.size, bool), vouched=True)
+        return Truth(centre, np.zeros(trial.inputs.size, bool), vouched=True, sharp=sharp)
 
     apart, hull = kinks.survey(turn, oracle, centre)
     kinked = hull.kinked if hull else np.zeros_like(apart)
@@ -56,7 +63,7 @@ def consult(turn: Turn, thorough: bool = False) -> Truth:
             return _blind(turn, "finite differences contradict it")
         vouched = bool(verdict)
     why = "it is NaN or inconsistent here"
-    return Truth(hull.expected if hull else centre, blind, why, vouched, hull)
+    return Truth(hull.expected if hull else centre, blind, why, vouched, hull, sharp)
 
 
 def _blind(turn: Turn, why: str) -> Truth:

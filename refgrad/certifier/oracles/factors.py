@@ -36,7 +36,7 @@ def runs(among: Vector, *keys: Vector) -> Iterator[np.ndarray]:
 def lines(leaf: Leaf, among: Vector) -> Iterator[np.ndarray]:
     """What a lane, a row or a head might hold: each index along each axis, and the diagonal."""
     positions = np.flatnonzero(among)
-    axes = np.unravel_index(positions // leaf.width, leaf.shape) if leaf.shape else ()
+    axes = list(np.unravel_index(positions // leaf.width, leaf.shape)) if leaf.shape else []
     diagonal = [(axes[-1] == axes[-2]).astype(int)] if len(axes) > 1 else []
     for indices in (*axes, *diagonal):
         sizes = np.bincount(indices)

@@ -30,7 +30,7 @@ def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
         suspects &= distance(claim, expected, leaf.limit) > truth.margin(leaf)
     if not suspects.any():
         return Ruling(leaf, "formula", suspects, expected, resolution=resolution(turn, leaf))
-    if truth.vouched and not (turn.whole or turn.doubles.run_on):
+    if truth.sharp and not (turn.whole or turn.doubles.run_on):
         plainly = suspects & _beyond_rounding(turn, leaf, expected, tol.PLAINLY)
         if plainly.any():
             wrong = suspects & _beyond_rounding(turn, leaf, expected, 1)
