@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 
 import numpy as np
 
@@ -16,6 +17,15 @@ from refgrad.certifier.tracing.measures import blockwise, distance, dot, scale_o
 from refgrad.certifier.trial import Trial
 
 
+class Support(IntEnum):
+    """What finite differences make of autodiff."""
+
+    CONTRADICTED = auto()
+    UNRESOLVED = auto()
+    FLAT = auto()  # they agree that the slope is as good as 0
+    RESOLVED = auto()
+
+
 @dataclass(frozen=True)
 class Truth:
     """What autodiff knows. At a kink, it expects the valid gradient nearest to the rule's."""
@@ -25,7 +35,7 @@ class Truth:
     why_blind: str = ""
     vouched: bool = False  # whether finite differences agreed
     hull: kinks.Hull | None = None
-    sharp: bool = False  # whether they agreed to six digits on each array, so that none is noise
+    sharp: bool = False  # whether they resolved the gradient of each array, so that none is noise
 
     def kinked(self, leaf: Leaf) -> Vector:
         return self.hull.kinked[leaf.span] if self.hull else np.zeros_like(self.blind[leaf.span])
@@ -49,7 +59,8 @@ def consult(turn: Turn, thorough: bool = False) -> Truth:
         return _blind(turn, oracle.reason)
     centre = trial.pull(oracle, turn.cotangents)
     vouched = _quickly_confirmed(turn, centre)
-    sharp = vouched and len(trial.inputs.leaves) <= tol.DIRECTIONS
+    each_alone = len(trial.inputs.leaves) <= tol.DIRECTIONS
+    sharp = vouched and each_alone
     if vouched and not thorough and _needs_no_survey(turn, oracle, centre):
         return Truth(centre, np.zeros(trial.inputs.size, bool), vouched=True, sharp=sharp)
 
@@ -59,9 +70,10 @@ def consult(turn: Turn, thorough: bool = False) -> Truth:
     if not vouched:
         trusted = np.where(blind | ~np.isfinite(centre).all(0), 0, centre)
         verdict = _confirmed(turn, trusted, moving=~blind & ~kinked)
-        if verdict is False:
+        if verdict is Support.CONTRADICTED:
             return _blind(turn, "finite differences contradict it")
-        vouched = bool(verdict)
+        vouched = verdict is not Support.UNRESOLVED
+        sharp = verdict is Support.RESOLVED and each_alone
     why = "it is NaN or inconsistent here"
     return Truth(hull.expected if hull else centre, blind, why, vouched, hull, sharp)
 
@@ -126,9 +138,8 @@ def _quickly_confirmed(turn: Turn, gradients: Vectors) -> bool:
     )
 
 
-def _confirmed(turn: Turn, gradients: Vectors, moving: Vector) -> bool | None:
-    """Whether finite differences agree with `gradients`; `None` if they cannot tell."""
-    verdict: bool | None = True
+def _confirmed(turn: Turn, gradients: Vectors, moving: Vector) -> Support:
+    verdict = Support.RESOLVED
     hasty, careful = (Differences(turn.trial, turn.cotangents, careful=c) for c in (False, True))
     natural = tol.AGREEMENT * hasty.outputs_scale
     for direction in _directions(turn.trial, moving):
@@ -139,7 +150,8 @@ def _confirmed(turn: Turn, gradients: Vectors, moving: Vector) -> bool | None:
             if not slope.contradicts(claim, wanted + tol.AGREEMENT * natural).any():
                 break
         else:
-            return False
-        if not np.all(slope.bound <= np.maximum(tol.LOOSE_AGREEMENT * size, natural)):
-            verdict = None
+            return Support.CONTRADICTED
+        if not np.all(slope.bound <= tol.LOOSE_AGREEMENT * size):
+            flat = np.all(slope.bound <= np.maximum(tol.LOOSE_AGREEMENT * size, natural))
+            verdict = min(verdict, Support.FLAT if flat else Support.UNRESOLVED)
     return verdict

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr
 
 from refgrad.certifier.tracing import devices, jaxprs
@@ -186,9 +187,10 @@ class Doubles:
 
     def compiled(self, function: Callable[..., list], *leading: Any) -> Program:
         args = (*leading, *self._types(wide))
-        return Program(
-            function, args, devices.on_host, QUICK_TO_COMPILE if self.size < SMALL else None
-        )
+        options = QUICK_TO_COMPILE if self.size < SMALL else None
+        # One location for every operation, since recording each one's stack is slow.
+        with source_info_util.user_context(source_info_util.current().traceback):
+            return Program(function, args, devices.on_host, options)
 
     def _types(self, dtype: Callable[[Any], Any]) -> Sequence[list]:
         inputs, (_, constants, cotangents) = self.subject.inputs, self.subject.pullback_example
