@@ -46,9 +46,12 @@ def certify_case(
 ) -> Certificate:
     """On a smooth case both oracles must agree with the rule; on others, `order` stays 1."""
     with jax.enable_x64(needs_x64(dtype)):
-        fn, args = positional(rule.op, rule.function, *case.draw(dtype, seed))
+        drawn = case.draw(dtype, seed)
+        fn, args = positional(rule.op, rule.function, *drawn)
+        reference, _ = positional(rule.op, rule.specification, *drawn)
+        options: dict[str, Any] = {"checks": checks, "backend": backend, "seed": seed}
         order = order if case.smooth else 1
-        certificate = certify(fn, args, order=order, checks=checks, backend=backend, seed=seed)
+        certificate = certify(fn, args, reference=reference, order=order, **options)
     if certificate and case.smooth and (silent := {AUTODIFF, DIFFERENCES} - {*certificate.oracles}):
         reason = f"a smooth case needs both oracles, but {' and '.join(silent)} could not judge it."
         certificate = replace(certificate, reason=reason)

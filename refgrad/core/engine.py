@@ -15,20 +15,14 @@ from refgrad.core.op import Op, Role
 from refgrad.core.types import Shaped, Static
 
 Arrays = dict[str, Any]  # a pytree of arrays for each parameter's name
+Kernel = Callable[..., tuple[Any, Any]]  # gives the result, and what the rule will need
 
 
 class Call:
-    """One traced call of an op with a rule."""
+    """One traced call of an op."""
 
-    def __init__(
-        self,
-        op: Op,
-        tuned_forward: Callable[..., tuple[Any, Any]] | None,
-        backward: Callable[..., Any],
-        needs: dict[str, bool],
-        arguments: dict[str, Any],
-    ) -> None:
-        self.op, self.tuned_forward, self.backward, self.needs = op, tuned_forward, backward, needs
+    def __init__(self, op: Op, arguments: dict[str, Any]) -> None:
+        self.op = op
         self.operands = [name for name, role in op.roles.items() if role is Role.OPERAND]
         self.options = {n: x for n, x in arguments.items() if op.roles[n] is Role.OPTION}
         self.options |= {n: x.value for n, x in arguments.items() if isinstance(x, Static)}
@@ -36,7 +30,19 @@ class Call:
         self.arrays = sharding.varying_alike(jax.tree.map(jnp.asarray, arrays))
         self.types = jax.tree.map(jax.typeof, self.arrays)
 
-    def run(self) -> Any:
+    def specified(self) -> Any:
+        """The op's own forward, in the dtypes that its kernel would see."""
+        return self._run(lambda arrays: self._narrowed(self._plain(self._working(arrays)), arrays))
+
+    def ruled(
+        self, kernel: Kernel | None, backward: Callable[..., Any], needs: dict[str, bool]
+    ) -> Any:
+        self.kernel, self.backward, self.needs = kernel, backward, needs
+        function = jax.custom_vjp(lambda arrays: self._fwd(arrays)[0])
+        function.defvjp(self._fwd, self._bwd)
+        return self._run(function)
+
+    def _run(self, function: Callable[[Arrays], Any]) -> Any:
         arrays = self.arrays
         del self.arrays  # JAX keeps the methods below, which must not keep tracers alive
         operands = jax.tree.leaves([arrays[name] for name in self.operands])
@@ -44,25 +50,20 @@ class Call:
             return self._plain(arrays)
         if self.op.promote:
             self.common_type = jax.dtypes.result_type(*operands, return_weak_type_flag=True)
-        function = jax.custom_vjp(lambda arrays: self._primal(arrays))
-        function.defvjp(self._fwd, self._bwd)
         return sharding.automatically(function, arrays, like=self._plain_promoted)
-
-    def _primal(self, arrays: Arrays) -> Any:
-        return self._finished(self._plain(self._working(arrays)), arrays)
 
     def _fwd(self, arrays: Arrays) -> tuple[Any, Arrays]:
         working, saved = self._working(arrays), None
-        if self.tuned_forward:
+        if self.kernel:
             available = working | self.options
-            wanted = inspect.signature(self.tuned_forward).parameters
-            result, saved = self.tuned_forward(**{name: available[name] for name in wanted})
+            wanted = inspect.signature(self.kernel).parameters
+            result, saved = self.kernel(**{name: available[name] for name in wanted})
         else:
             result = self._plain(working)
         self.shapes = jax.tree.map(lambda x: Shaped(x.shape, x.dtype), working | {"result": result})
         available = arrays | {"result": result, "saved": saved}
         kept = {name: x for name, x in available.items() if self.needs.get(name)}
-        return self._finished(result, arrays), kept
+        return self._narrowed(result, arrays), kept
 
     def _bwd(self, kept: Arrays, g: Any) -> tuple[Arrays]:
         kept, g = jax.tree.map(as_array, (kept, g))
@@ -99,10 +100,6 @@ class Call:
     def _map_operands(self, f: Callable[[Array], Array], arrays: Arrays) -> Arrays:
         return {n: jax.tree.map(f, x) if n in self.operands else x for n, x in arrays.items()}
 
-    def _finished(self, result: Any, arrays: Arrays) -> Any:
-        result = self._narrowed(result, arrays)
-        return jax.tree.map(_batched_in_front, result) if self.tuned_forward else result
-
     def _narrowed(self, result: Any, arrays: Arrays) -> Any:
         """`result` in the dtypes that the plain forward gives when nothing is widened."""
         dtypes = [x.dtype for x in jax.tree.leaves([arrays[name] for name in self.operands])]
@@ -110,15 +107,6 @@ class Call:
             return result
         declared = jax.eval_shape(self._plain_promoted, arrays)
         return jax.tree.map(lambda y, like: y.astype(like.dtype), result, declared)
-
-
-def _batched_in_front(y: Array) -> Array:
-    """`y` itself, at no cost; but `vmap` puts the batch of a squeeze on axis 0.
-
-    JAX takes for granted that the batch lies on the same axis in the primal and in `fwd`, and
-    silently transposes the result when a tuned forward leaves it elsewhere.
-    """
-    return jax.lax.squeeze(jax.lax.expand_dims(y, [0]), [0])
 
 
 def _fitted(cotangent: Any, like: Any) -> Any:

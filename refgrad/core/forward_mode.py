@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from refgrad.core.dtypes import as_array, is_inexact
 from refgrad.core.partition import partition
@@ -27,22 +28,26 @@ def with_jvp[**P, R](function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
         differentiable = jax.custom_jvp(call)
-        differentiable.defjvp(lambda xs, ts: _push_forward(call, *xs, *ts))
+        differentiable.defjvp(lambda xs, ts: _push_forward(call, *xs, *ts), symbolic_zeros=True)
         return differentiable(traced)
 
     return wrapped
 
 
 def _push_forward(call: Callable[[list], Any], arrays: list, tangents: list) -> tuple[Any, Any]:
-    arrays, tangents = jax.tree.map(as_array, (arrays, tangents))
-    floats, with_floats = partition(arrays, is_inexact)
+    """An argument that does not move is held fixed, since its slope may be NaN."""
+    arrays = jax.tree.map(as_array, arrays)
+    moved = {
+        i: as_array(t)
+        for i, t in enumerate(tangents)
+        if is_inexact(arrays[i]) and not isinstance(t, SymbolicZero)
+    }
 
-    def float_results(floats: list) -> tuple[list, Any]:
-        result = call(with_floats(floats))
+    def float_results(moving: dict[int, Any]) -> tuple[list, Any]:
+        result = call([moving.get(i, x) for i, x in enumerate(arrays)])
         return partition(result, is_inexact)[0], result
 
-    outputs, pull_back, result = jax.vjp(float_results, floats, has_aux=True)
-    moved = [t for x, t in zip(arrays, tangents) if is_inexact(x)]
+    outputs, pull_back, result = jax.vjp(float_results, {i: arrays[i] for i in moved}, has_aux=True)
     (pushed,) = jax.linear_transpose(pull_back, outputs)((moved,))
     supply = iter(pushed)
     return result, jax.tree.map(

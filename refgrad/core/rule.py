@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from refgrad.core.engine import Call
+from refgrad.core.engine import Call, Kernel
 from refgrad.core.op import Op, Role, parts_of
 from refgrad.core.types import Shaped
 
@@ -21,7 +21,7 @@ USER_ERRORS = (TypeError, ValueError, IndexError, NotImplementedError, ZeroDivis
 class Rule:
     op: Op
     backward: Callable[..., Any]
-    forward: Callable[..., tuple[Any, Any]] | None = None
+    forward: Kernel | None = None
 
     @cached_property
     def needs(self) -> dict[str, bool]:
@@ -34,13 +34,24 @@ class Rule:
 
     @cached_property
     def function(self) -> Callable[..., Any]:
-        """The op with this rule as its gradient."""
+        """The op, run by its kernel and with this rule as its gradient."""
+        function = self._callable(lambda call: call.ruled(self.forward, self.backward, self.needs))
+        function.rule = self  # type: ignore[attr-defined]
+        function.__module__ = self.backward.__module__
+        return function
+
+    @cached_property
+    def specification(self) -> Callable[..., Any]:
+        """The op by its own forward, with neither kernel nor rule."""
+        return self._callable(Call.specified)
+
+    def _callable(self, run: Callable[[Call], Any]) -> Callable[..., Any]:
         jitted = None
 
         @functools.wraps(self.op.forward)
         def function(*args: Any, **kwargs: Any) -> Any:
             nonlocal jitted
-            jitted = jitted or self._jit()
+            jitted = jitted or self._jit(run)
             if not self.op.prepare:
                 try:
                     return jitted(*args, **kwargs)
@@ -53,15 +64,12 @@ class Rule:
                 kind = next(kind for kind in USER_ERRORS if isinstance(error, kind))
                 raise kind(f"{self.op.name}: {error}") from error
 
-        function.rule = self  # type: ignore[attr-defined]
-        function.__module__ = self.backward.__module__
         return function
 
-    def _jit(self) -> Callable[..., Any]:
+    def _jit(self, run: Callable[[Call], Any]) -> Callable[..., Any]:
         @functools.wraps(self.op.forward)
         def traced(*args: Any, **kwargs: Any) -> Any:
-            arguments = self.op.bind(*args, **kwargs)
-            return Call(self.op, self.forward, self.backward, self.needs, arguments).run()
+            return run(Call(self.op, self.op.bind(*args, **kwargs)))
 
         options = [
             (position, p)
@@ -96,7 +104,7 @@ def _frozen(name: str, option: Any) -> Any:
 
 
 def rule[**P, R](
-    op: Op[P, R], *, forward: Callable[..., tuple[Any, Any]] | None = None
+    op: Op[P, R], *, forward: Kernel | None = None
 ) -> Callable[[Callable[..., Any]], Callable[P, R]]:
     """Give `op` a hand-written gradient, and return it as a jitted `jax.custom_vjp`.
 
@@ -108,8 +116,8 @@ def rule[**P, R](
 
     Args:
         op: the op that is differentiated.
-        forward: a tuned forward, used under differentiation. It takes by name what it needs of
-            the op's parameters, and returns `(result, saved)`.
+        forward: a kernel, which runs in place of the op's forward. It takes by name what it needs
+            of the op's parameters, and returns `(result, saved)`.
     """
     if not isinstance(op, Op):
         raise TypeError(f"@rule takes a function decorated with @op, not {op!r}")

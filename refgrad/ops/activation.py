@@ -26,8 +26,8 @@ from refgrad.core import (
     pointwise,
     values,
 )
-from refgrad.ops.support import sigmoids
-from refgrad.ops.support.ordered import real_only
+from refgrad.ops.arguments.ordered import real_only
+from refgrad.ops.formulas import sigmoids
 
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805

@@ -28,7 +28,7 @@ from refgrad.core import (
     op,
     values,
 )
-from refgrad.ops.support import sigmoids
+from refgrad.ops.formulas import sigmoids
 
 TIED = case(TIES("m n"), TIES("n"))
 MIXED = case(REALS("m n").astype("real"), NONZERO("n")).only("complex64", "complex128")

@@ -26,12 +26,13 @@ from refgrad.core import (
     values,
     widened,
 )
-from refgrad.ops.support import alignments, exponentials, sigmoids, vocabulary
+from refgrad.ops.arguments.ordered import real_only
+from refgrad.ops.formulas import sigmoids
+from refgrad.ops.support import alignments, exponentials, vocabulary
 from refgrad.ops.support import labels as labelled
 from refgrad.ops.support import loss_twins as twins
 from refgrad.ops.support.directions import cosine, directions
 from refgrad.ops.support.exponentials import masked
-from refgrad.ops.support.ordered import real_only
 
 UNIT = between(0.05, 0.95)
 NONE = Domain("none", lambda rng, shape: np.zeros(shape, bool))

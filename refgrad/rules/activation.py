@@ -4,10 +4,10 @@ import jax.numpy as jnp
 
 from refgrad.core import Array, rule, sum_to
 from refgrad.ops import activation as ops
-from refgrad.ops.support import sigmoids
-from refgrad.ops.support.ordered import real_only
+from refgrad.ops.arguments.ordered import real_only
+from refgrad.ops.formulas import sigmoids
+from refgrad.rules.numerics.piecewise import hinged, passed
 from refgrad.rules.support import gates
-from refgrad.rules.support.piecewise import hinged, passed
 
 Pair = tuple[Array, Array]
 

@@ -7,10 +7,10 @@ from jax import lax
 
 from refgrad.core import Array, Shaped, rule, sum_to
 from refgrad.ops import binary as ops
-from refgrad.ops.support import sigmoids
+from refgrad.ops.formulas import sigmoids
+from refgrad.rules.numerics.piecewise import passed
+from refgrad.rules.numerics.poles import over, times
 from refgrad.rules.support import powers
-from refgrad.rules.support.piecewise import passed
-from refgrad.rules.support.poles import over, times
 
 Pair = tuple[Array, Array]
 

@@ -9,11 +9,11 @@ from refgrad.ops import special as ops
 from refgrad.ops.support import gamma
 from refgrad.ops.support.entropy import log_ratio, positive_pair, unless_masked
 from refgrad.ops.support.gaussian import SQRT_2PI
+from refgrad.rules.numerics.poles import over, times
 from refgrad.rules.support.bessel import i0e_slope, i1e_slope
 from refgrad.rules.support.elementary import one_plus_log
 from refgrad.rules.support.gamma import digamma_rise, trigamma
 from refgrad.rules.support.gaussian import erf_slope, log_ndtr_slope, quantile_slope
-from refgrad.rules.support.poles import over, times
 
 
 @rule(ops.erf)

@@ -136,7 +136,7 @@ class Certification(Job):
         args, kwargs = self.case().draw(self.dtype, self.seed)
         if rule := self._own_rule:
             function, operands = positional(rule.op, rule.function, args, kwargs)
-            forward, _ = positional(rule.op, rule.op.forward, args, kwargs)
+            forward, _ = positional(rule.op, rule.specification, args, kwargs)
             every = range(len(operands))
             return _Call(function, operands, every, needs_x64(self.dtype), forwards=[forward])
         arrays = (*args, *(x for x in kwargs.values() if _floats(x)))

@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from refgrad.core import Array, Axis, IntArray, Shaped, op, rule, with_jvp
+import refgrad
+from refgrad.certifier import certify_case
+from refgrad.core import REALS, Array, Axis, IntArray, Shaped, case, op, rule, with_jvp
 
 
 @op(cases=[])
@@ -135,3 +137,19 @@ def test_a_type_alias_keeps_its_role():
 
     wrong_on_purpose = rule(scaled)(lambda g, factor: -factor * g)
     assert jax.grad(wrong_on_purpose)(1.0, 3) == -3
+
+
+def test_forward_mode_leaves_a_fixed_argument_out():
+    """The slope by the exponent is NaN at a negative base."""
+    assert jax.jit(jax.jacfwd(with_jvp(refgrad.power)))(-2.0, 2.0) == -4
+
+
+def test_a_kernel_serves_inference_and_is_certified_against_the_forward():
+    @op(cases=[case(REALS("n"))])
+    def plain_double(x: Array) -> Array:
+        return 2 * x
+
+    triple = rule(plain_double, forward=lambda x: (3 * x, None))(lambda g: 3 * g)
+    assert triple(1.0) == 3 and triple.rule.specification(1.0) == 2
+    assert refgrad.certify(triple, (1.0,)).findings[0].check == "value"
+    assert certify_case(triple.rule, plain_double.cases[0], "float32").verdict == "refuted"

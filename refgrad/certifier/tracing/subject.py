@@ -16,6 +16,7 @@ from refgrad.certifier.tracing.failures import Hidden, Raised, users_code
 from refgrad.certifier.tracing.layout import Layout
 from refgrad.certifier.tracing.opening import opened
 from refgrad.certifier.tracing.program import NEEDS_VALUES, Flat, UsersProgram, with_pullback
+from refgrad.core import rule_of
 
 UNTRACEABLE = Hidden("it needs concrete values, so it cannot be traced")
 
@@ -106,6 +107,8 @@ class Subject:
         for given in (fn, reference or fn, surrogate or fn):
             if not callable(given):
                 raise TypeError(f"a function must be callable, not a {type(given).__name__}")
+        if (rule := rule_of(fn)) and not reference:  # its kernel is no oracle for itself
+            reference = rule.specification
         self.device = devices.device_for(backend)
         devices.host()
         try:

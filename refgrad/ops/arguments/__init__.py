@@ -1,0 +1,1 @@
+"""How the ops read their options: axes, windows, padding."""

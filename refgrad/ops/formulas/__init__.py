@@ -1,0 +1,1 @@
+"""Plain formulas that JAX lacks or gets wrong, for the specifications."""

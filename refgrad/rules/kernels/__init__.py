@@ -1,0 +1,1 @@
+"""Kernels, each named after its op, with forward and backward together."""

@@ -1,0 +1,1 @@
+"""Numerical pieces that the rules of several families share."""
