@@ -27,12 +27,12 @@ from refgrad.core import (
     widened,
 )
 from refgrad.ops.arguments.ordered import real_only
-from refgrad.ops.formulas import sigmoids
-from refgrad.ops.support import alignments, exponentials, vocabulary
+from refgrad.ops.formulas import exponentials, sigmoids
+from refgrad.ops.formulas.exponentials import masked
+from refgrad.ops.support import alignments, vocabulary
 from refgrad.ops.support import labels as labelled
 from refgrad.ops.support import loss_twins as twins
 from refgrad.ops.support.directions import cosine, directions
-from refgrad.ops.support.exponentials import masked
 
 UNIT = between(0.05, 0.95)
 NONE = Domain("none", lambda rng, shape: np.zeros(shape, bool))

@@ -20,7 +20,8 @@ from refgrad.core import (
     op,
     values,
 )
-from refgrad.ops.support import exponentials, normalizers, textbook
+from refgrad.ops.formulas import exponentials
+from refgrad.ops.support import normalizers, textbook
 
 FAR = between(20, 24)  # a mean too large for a variance from raw sums
 FIRST_ROW_MASKED = values([[False, False, False], [True, False, True]])

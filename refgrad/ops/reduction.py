@@ -28,9 +28,9 @@ from refgrad.core import (
     op,
     values,
 )
+from refgrad.ops.arguments.axes import axes_of, dropped
+from refgrad.ops.formulas.exponentials import nonzero
 from refgrad.ops.support import norms, products, statistics
-from refgrad.ops.support.axes import axes_of, dropped
-from refgrad.ops.support.exponentials import nonzero
 
 NEAR_ONE = between(0.9, 1.1)
 SOME_OF_FOUR = values([True, False, True, True])

@@ -8,8 +8,8 @@ from jax import lax
 
 from refgrad.core import Array, DTypeLike, Shaped, rule
 from refgrad.ops import cumulative as ops
+from refgrad.ops.arguments.axes import axis_index
 from refgrad.ops.support import products
-from refgrad.ops.support.axes import axis_index
 from refgrad.ops.support.products import recurrence_operands, scanned, shifted, typed_like
 from refgrad.rules.support import running, scans
 

@@ -6,13 +6,13 @@ from jax import lax
 from refgrad.core import Array, Axis, Shaped, rule
 from refgrad.ops import loss as ops
 from refgrad.ops.formulas import sigmoids
+from refgrad.ops.formulas.exponentials import masked, softmax
 from refgrad.ops.support import alignments, vocabulary
 from refgrad.ops.support import labels as labelled
 from refgrad.ops.support.directions import Direction, cosine, directions
-from refgrad.ops.support.exponentials import masked, softmax
+from refgrad.rules.numerics.exponentials import balanced
 from refgrad.rules.numerics.poles import over, times
 from refgrad.rules.support.alignments import posteriors
-from refgrad.rules.support.exponentials import balanced
 
 Pair = tuple[Array, Array]
 

@@ -7,8 +7,7 @@ from jax import lax
 
 from refgrad.core import Array, Axis, BoolArray, DTypeLike, IntArray, Shaped, rule, widened
 from refgrad.ops import reduction as ops
-from refgrad.ops.support import norms, products, statistics
-from refgrad.ops.support.axes import (
+from refgrad.ops.arguments.axes import (
     axes_of,
     count,
     kept,
@@ -18,7 +17,8 @@ from refgrad.ops.support.axes import (
     sums,
     unmerged,
 )
-from refgrad.ops.support.exponentials import masked, nonzero
+from refgrad.ops.formulas.exponentials import masked, nonzero
+from refgrad.ops.support import norms, products, statistics
 from refgrad.ops.support.moments import Moments
 from refgrad.ops.support.statistics import Spread
 from refgrad.rules.support.norms import (

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import refgrad
-from refgrad.ops.support.axes import sums, tally
+from refgrad.ops.arguments.axes import sums, tally
 
 SIZES = pytest.mark.parametrize("rows", [2, 256], ids=["small", "large"])
 

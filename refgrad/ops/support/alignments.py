@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.core import BoolArray, IntArray
-from refgrad.ops.support.exponentials import below_peak, nonzero, peak
+from refgrad.ops.formulas.exponentials import below_peak, nonzero, peak
 from refgrad.ops.support.labels import wrapped
 
 IMPOSSIBLE = -1e30  # the logarithm of 0, kept finite so that differences of it are not NaN

@@ -7,7 +7,7 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from refgrad.core import ArrayLike, Axis, BoolArray, inexact
-from refgrad.ops.support.exponentials import masked
+from refgrad.ops.formulas.exponentials import masked
 
 
 class Direction(NamedTuple):

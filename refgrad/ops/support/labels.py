@@ -10,7 +10,7 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from refgrad.core import ArrayLike, Axis, BoolArray, IntArray
-from refgrad.ops.support.exponentials import masked, nonzero, peak
+from refgrad.ops.formulas.exponentials import masked, nonzero, peak
 
 
 class Contest(NamedTuple):

@@ -7,8 +7,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from refgrad.core import Axis, BoolArray, inexact
-from refgrad.ops.support.axes import Axes, axes_of, axis_index, kept_shape, other_axes
-from refgrad.ops.support.exponentials import nonzero
+from refgrad.ops.arguments.axes import Axes, axes_of, axis_index, kept_shape, other_axes
+from refgrad.ops.formulas.exponentials import nonzero
 from refgrad.ops.support.moments import Moments, Sample, moments
 
 

@@ -7,8 +7,8 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from refgrad.core import Axis
-from refgrad.ops.support.axes import LARGE, Axes, dropped
-from refgrad.ops.support.exponentials import nonzero
+from refgrad.ops.arguments.axes import LARGE, Axes, dropped
+from refgrad.ops.formulas.exponentials import nonzero
 from refgrad.ops.support.moments import Moments, Sample, moments
 from refgrad.ops.support.scaling import moderate
 

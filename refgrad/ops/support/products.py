@@ -8,8 +8,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refgrad.core import Axis, BoolArray, Shaped, accumulator
 from refgrad.core.dtypes import converted
-from refgrad.ops.support.axes import axes_of, axis_index, kept_shape, merged, tally
-from refgrad.ops.support.exponentials import masked
+from refgrad.ops.arguments.axes import axes_of, axis_index, kept_shape, merged, tally
+from refgrad.ops.formulas.exponentials import masked
 from refgrad.ops.support.scaling import log_magnitude, moderate, scaled
 
 Cumulative = Callable[[Array, int], Array]

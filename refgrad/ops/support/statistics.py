@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from refgrad.core import Axis, BoolArray, accumulator, inexact
-from refgrad.ops.support.axes import axes_of, count, dropped
-from refgrad.ops.support.exponentials import masked, peak
+from refgrad.ops.arguments.axes import axes_of, count, dropped
+from refgrad.ops.formulas.exponentials import masked, peak
 from refgrad.ops.support.moments import Moments, Sample, moments
 
 

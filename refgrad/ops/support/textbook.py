@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.core import Axis
-from refgrad.ops.support.axes import axes_of, other_axes
+from refgrad.ops.arguments.axes import axes_of, other_axes
 from refgrad.ops.support.normalizers import affine
 
 

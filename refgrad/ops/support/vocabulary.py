@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.core import IntArray
+from refgrad.ops.formulas.exponentials import peak
 from refgrad.ops.support import labels as labelled
-from refgrad.ops.support.exponentials import peak
 
 CHUNK_LOGITS = 2**21
 NARROWEST = 256  # a matmul with fewer columns runs well below peak

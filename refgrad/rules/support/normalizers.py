@@ -3,8 +3,8 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from refgrad.ops.support.axes import Axes, other_axes, sums
-from refgrad.ops.support.exponentials import masked
+from refgrad.ops.arguments.axes import Axes, other_axes, sums
+from refgrad.ops.formulas.exponentials import masked
 from refgrad.ops.support.moments import Sample
 from refgrad.ops.support.normalizers import Normalizer, along
 

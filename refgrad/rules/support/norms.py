@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.core import Axis, BoolArray
-from refgrad.ops.support.axes import Axes, axes_of, kept, tally
-from refgrad.ops.support.exponentials import nonzero
+from refgrad.ops.arguments.axes import Axes, axes_of, kept, tally
+from refgrad.ops.formulas.exponentials import nonzero
 from refgrad.ops.support.norms import extreme
 
 

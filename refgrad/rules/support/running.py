@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.ops.support.exponentials import nonzero
+from refgrad.ops.formulas.exponentials import nonzero
 from refgrad.ops.support.products import last, levelled, shifted
 from refgrad.ops.support.scaling import log_magnitude, power_of_two, scaled
 from refgrad.rules.support.scans import cumextreme, cumprod, cumsum, recurrence

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.ops.support.axes import LARGE
+from refgrad.ops.arguments.axes import LARGE
 from refgrad.ops.support.products import shifted
 
 ROWS = 8  # rows scanned abreast, which hides the latency of each step

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.core import Axis, BoolArray
-from refgrad.ops.support.axes import axes_of, sums
-from refgrad.ops.support.exponentials import masked
+from refgrad.ops.arguments.axes import axes_of, sums
+from refgrad.ops.formulas.exponentials import masked
 
 
 def balanced(cotangent: Array, p: Array, axis: Axis) -> Array:
