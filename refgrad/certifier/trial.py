@@ -129,7 +129,8 @@ class Trial:
         large = max(self.inputs.size, self.outputs.size) > tol.LARGE
         dead = self.actual_nans | ~np.isfinite(self.true_values())
         # As under a mean, where the rounding errors of half precision all lean one way.
-        uniform = tol.UNIFORM if self.subject.function.coarsest > tol.EPS32 and not large else ()
+        coarse = any(self.coarsest(leaf) > tol.EPS32 for leaf in self.inputs)
+        uniform = tol.UNIFORM if coarse and not large else ()
         count = 2 if large else 4 + len(uniform) // 2
         rows = np.asarray(self.signed(count, self.outputs.size), self.outputs.compact)
         np.abs(rows[-1], out=rows[-1])

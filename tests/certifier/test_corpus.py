@@ -11,7 +11,6 @@ CASES = [case for file in FILES for case in file.CASES]
 # The evidence is hidden or lost to rounding, so these may be inconclusive, but never wrong.
 UNDECIDABLE = {
     "distances_by_expansion_wrong",
-    "float8_gradient_summed_in_float8_wrong",
     "foreign_faint_second_result_doubled",
     "foreign_faint_second_result_doubled_wrong",
     "foreign_float16_lane_is_one_percent_off_wrong",
@@ -40,14 +39,11 @@ UNDECIDABLE = {
 MISSED = {
     "discounted_sum_cut_going_back_wrong": "a loop may stop 1% short",
     "foreign_corner_tile_is_off_wrong": "a hidden rule's tile is in no group",
-    "foreign_float16_skips_small_cotangents_wrong": "no subnormal cotangent is tried",
-    "foreign_padded_path_forgets_a_scale_wrong": "a hidden rule's parts add up only to rounding",
-    "fwd_alone_adds_an_epsilon_wrong": "the error is lost beside the largest value",
     "loud_row_loses_its_projection_wrong": "the error is lost beside the largest gradient",
     "loud_row_overflows_before_a_float8_store_wrong": "the same",
     "rounding_trick_beside_a_wrong_element_wrong": "a hidden rule's short line is in no group",
     "skip_connection_goes_through_float8_wrong": "autodiff underflows nearly as much",
-    "small_product_stored_before_the_gain_wrong": "no subnormal cotangent is tried",
+    "small_product_stored_before_the_gain_wrong": "a long sum could underflow as much",
 }
 
 

@@ -449,7 +449,7 @@ def offset_beside_padding_skips_a_target(start):
 # ---------------------------------------------------------------- values
 
 
-@pair(0.0, 1e-6)
+@pair(0.0, 1e-6, culprit=None)
 def fwd_alone_adds_an_epsilon(eps):
     """Only under differentiation, probabilities as small as 1e-9 have 1e-6 added."""
 

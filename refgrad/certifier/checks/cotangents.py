@@ -90,6 +90,7 @@ class Room:
     down: int
     highest: int  # as far as the cotangent's own dtype allows
     lowest: int
+    subnormal: int  # where a type of short range starts to lose digits, and 0 for the others
     narrowest_at_ends: bool  # whether no dtype on the way has a shorter range than those
 
     @classmethod
@@ -112,6 +113,7 @@ class Room:
             max(safe, int(down)),
             min(info.maxexp for info in results) - tol.MARGIN,
             normal + min(info.nmant for info in results),
+            normal + tol.MARGIN + 1 if normal < tol.UNEVEN else 0,
             inner == ends,
         )
 

@@ -14,6 +14,7 @@ from refgrad.certifier.checks import cotangents
 from refgrad.certifier.checks.agreement import Allowance, apart, reordering, usual_rounding
 from refgrad.certifier.findings import witness
 from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.oracles import factors
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
 from refgrad.certifier.tracing.measures import distance
@@ -75,6 +76,8 @@ class _Probe:
                 if factor > 1 or not self.iterates:
                     wrong |= self._changed(got, whole)
                 yield self._findings(wrong, got, whole, SCALED.format(factor))
+        elif not self.straight and room.subnormal:  # as a mean over a batch is in float16
+            yield self._scaled(-(2.0**-room.subnormal), surely_fits=False)
 
     def _scaled(self, factor: float, surely_fits: bool) -> Findings:
         trial, allowances = self.trial, [self.usual, self._underflow(abs(factor))]
@@ -149,6 +152,7 @@ class _Probe:
             usual = usual_rounding(trial, expected)
             wrong = self._apart(got, expected, usual, self.usual, reordering(trial))
             wrong &= self._apart(got, expected, lambda x: tol.APPROXIMATION * sizes[x])
+            wrong |= _leaning(trial, got, expected)
         return self._findings(wrong & np.isfinite(self.whole), got, expected, SPLIT.format(kind))
 
     def uneven(self) -> Iterator[Findings]:
@@ -193,6 +197,19 @@ class _Probe:
     def _findings(self, wrong: Vector, got: Vector, expected: Vector, cause: str) -> Findings:
         cause = f"not linear in the cotangent: {cause}"
         return tuple(witness.findings("linearity", self.trial.inputs, wrong, got, expected, cause))
+
+
+def _leaning(trial: Trial, got: Vector, expected: Vector) -> Vector:
+    """Where errors that could each be rounding share a factor, as two paths of a rule might."""
+    wrong = np.zeros(got.size, bool)
+    for x in trial.inputs:
+        error, rows = (got[x.span] - expected[x.span])[None], expected[None, x.span]
+        size = np.abs(rows[0])
+        close = (size > tol.floor(x.dtype) / x.eps) & (np.abs(error[0]) < 2 * tol.GROSS * size)
+        if close.sum() >= max(tol.SMALLEST_GROUP, close.size / 2):
+            factor = factors.Factor(np.flatnonzero(close), error, rows)
+            wrong[x.span] = close & (abs(factor.bias) > factor.usual + trial.coarsest(x))
+    return wrong
 
 
 def _sum(pull: Pull, part: Vector, whole: Vector) -> Vector:

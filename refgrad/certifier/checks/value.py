@@ -46,13 +46,11 @@ def _compared(
     cause: str,
 ) -> Certificate:
     """As for gradients, the rounding and the formula are asked about apart."""
-    fine = {y: tol.array_ulps(min(y.eps, tol.EPS32)) for y in trial.outputs}
-    wrong = suspects = _beyond(got, expected, fine)
+    wrong = suspects = _beyond(trial, got, expected)
     if not suspects.any():
         return Certificate()
     for precision, more in _allowances(trial, source):
-        shares = {y: tol.array_ulps(eps) for y, eps in precision.items()}
-        if not (wrong := wrong & _beyond(got, expected, shares, more)).any():
+        if not (wrong := wrong & _beyond(trial, got, expected, more, precision)).any():
             break
     if wrong.any():
         pass
@@ -65,32 +63,41 @@ def _compared(
         got, expected = trial.values(ours), trial.values(theirs)
         slack = trial.outputs.spread(lambda y: tol.formula_slack(precision[y]))
         allowed = slack * np.abs(expected)
-        if (wrong := suspects & _beyond(got, expected, fine, allowed)).any():
+        if (wrong := suspects & _beyond(trial, got, expected, allowed)).any():
             terms = noise.amplification(trial, ours, None)
             typical = trial.outputs.spread(lambda y: quantile(expected[y.span], tol.TYPICAL))
             allowed = np.maximum(allowed, tol.approximation(slack, terms, typical))
             doubt = noise.doubt([ours, theirs], lambda *a, **k: trial.values(*a, **k)[None])
-            wrong &= _beyond(got, expected, fine, allowed + doubt + tol.ULPS * tol.EPS32 * terms)
+            wrong &= _beyond(trial, got, expected, allowed + doubt + tol.ULPS * tol.EPS32 * terms)
             cause += ". Rounding could hide that, so both were run in float64"
     return Certificate(tuple(witness.findings("value", trial.outputs, wrong, got, expected, cause)))
 
 
 def _beyond(
-    got: Vector, expected: Vector, shares: dict[Leaf, float], more: Vector | float = 0.0
+    trial: Trial,
+    got: Vector,
+    expected: Vector,
+    more: Vector | float = 0.0,
+    precision: dict[Leaf, float] | None = None,
 ) -> Vector:
-    """A result may be off by a share of its array's largest, unless that is out of all proportion
-    to it, as a mask of -1e9 is."""
+    """Which results are further off than is negligible, or than rounding to a `precision` explains.
+
+    The array's largest result excuses nothing if it is out of all proportion, as a mask of -1e9 is.
+    """
 
     def in_block(
         got: Vector, expected: Vector, more: Vector, y: Leaf, top: float, least: float
     ) -> Vector:
-        scale = np.minimum(top, tol.PROPORTION * np.fmax(np.abs(expected), least))
-        allowed = shares[y] * scale + tol.floor(y.dtype) + more
-        both_nan = np.isnan(got) & np.isnan(expected)
-        return ~both_nan & (distance(got[None], expected[None], y.limit) > allowed)
+        own = np.where(np.isnan(expected), 0, np.abs(expected))
+        scale = np.minimum(top, tol.PROPORTION * np.maximum(own, least))
+        usual = (
+            tol.array_ulps(precision[y]) * scale if precision else tol.negligible(y.eps, own, scale)
+        )
+        error = distance(got[None], expected[None], y.limit)
+        return ~(np.isnan(got) & np.isnan(expected)) & (error > usual + tol.floor(y.dtype) + more)
 
     wrong, vectors = np.zeros(got.size, bool), (got, expected, np.broadcast_to(more, got.size))
-    for y in shares:
+    for y in trial.outputs:
         sizes = largest(expected[y.span]), max(1, quantile(expected[y.span], 1 - tol.TYPICAL))
         wrong[y.span] = blockwise(in_block, *(x[y.span] for x in vectors), y, *sizes)
     return wrong

@@ -169,6 +169,7 @@ class _Joint:
             return
         ties = self._ties()
         yield from self._beyond(ties, row=0)
+        yield from self._beyond(self._worst_tie(ties), row=0)
         # All one way and under the positive cotangent, a shortfall in every tie adds up.
         yield from self._beyond(np.abs(np.sign(ties)), row=len(self.claim) - 1)
         if (apart_from_zeros := ties * (self.trial.x != 0)).any():  # 0 is often a kink of its own
@@ -194,6 +195,17 @@ class _Joint:
         _, tie = np.unique(np.abs(x), return_inverse=True)
         direction = np.zeros(self.trial.inputs.size)
         direction[self.positions] = self.trial.signed(x.size)[tie] * np.where(x < 0, -1, 1)
+        return direction
+
+    def _worst_tie(self, ties: Vector) -> Vector:
+        """`ties` on that one tie whose total is furthest from a sample's. Many would drown it."""
+        at = self.positions
+        _, tie = np.unique(np.abs(self.trial.x[at]), return_inverse=True)
+        excess = np.nan_to_num((self.claim[0] - self._samples(ties, row=0)[0]) * np.sign(ties))
+        gaps = np.abs(np.bincount(tie, excess[at])) / np.bincount(tie, self.margin[at])
+        direction = np.zeros_like(ties)
+        worst = at[tie == gaps.argmax()]
+        direction[worst] = ties[worst]
         return direction
 
     def _rivals(self) -> np.ndarray:

@@ -100,7 +100,7 @@ def approximation(slack: Vector | float, amplification: Vector, typical: Vector 
     return slack * np.minimum(amplification / ULPS, typical)
 
 
-def negligible(eps: float, own: Vector, top: float) -> Vector:
+def negligible(eps: float, own: Vector, top: Vector | float) -> Vector:
     """An error that float32 loses beside the largest element, and is small even beside its own."""
     eps = min(eps, EPS32)
     return np.minimum(array_ulps(eps) * top, np.sqrt(eps) * own)
