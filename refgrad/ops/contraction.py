@@ -12,7 +12,7 @@ from jax.lax import DotDimensionNumbers, PrecisionLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from refgrad.core import INEXACT, REALS, Array, ArrayLike, DTypeLike, accumulator, case, op
-from refgrad.ops.support.subscripts import parse
+from refgrad.ops.arguments.subscripts import parse
 
 contraction = functools.partial(op, dtypes=INEXACT, widen=False)
 

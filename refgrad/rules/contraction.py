@@ -10,18 +10,18 @@ from jax.lax import DotDimensionNumbers, Precision, PrecisionLike
 
 from refgrad.core import Array, rule, sum_to, widened
 from refgrad.ops import contraction as ops
-from refgrad.rules.support import products
+from refgrad.rules.kernels import contractions
 
 
 @rule(ops.matmul)
 def matmul(g: Array, a: Array, b: Array, precision: PrecisionLike) -> tuple[Array, ...]:
-    return products.of_matmul(g, a, b, precision)
+    return contractions.of_matmul(g, a, b, precision)
 
 
 @rule(ops.dense)
 def dense(g: Array, x: Array, w: Array, precision: PrecisionLike) -> tuple[Array, ...]:
     g_product = sum_to(g, jax.eval_shape(jnp.matmul, x, w).shape)
-    return *products.of_matmul(g_product, x, w, precision), g
+    return *contractions.of_matmul(g_product, x, w, precision), g
 
 
 @rule(ops.bias_add)
@@ -39,14 +39,14 @@ def dot_general(
     dimension_numbers: DotDimensionNumbers,
     precision: PrecisionLike,
 ) -> tuple[Array, ...]:
-    return products.of_dimension_numbers(g, lhs, rhs, dimension_numbers, precision)
+    return contractions.of_dimension_numbers(g, lhs, rhs, dimension_numbers, precision)
 
 
 @rule(ops.einsum)
 def einsum(
     g: Array, subscripts: str, operands: Sequence[Array], precision: PrecisionLike
 ) -> tuple[Array, ...]:
-    return products.of_subscripts(g, subscripts, operands, precision)
+    return contractions.of_subscripts(g, subscripts, operands, precision)
 
 
 @rule(ops.tensordot)
@@ -55,12 +55,12 @@ def tensordot(
 ) -> tuple[Array, ...]:
     of_a, of_b = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     summed = [int(i) % a.ndim for i in np.ravel(of_a)], [int(i) % b.ndim for i in np.ravel(of_b)]
-    return products.of_dimension_numbers(g, a, b, (summed, ((), ())), precision)
+    return contractions.of_dimension_numbers(g, a, b, (summed, ((), ())), precision)
 
 
 @rule(ops.outer)
 def outer(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    g_a, g_b = products.of_subscripts(g, "i,j->ij", (a.ravel(), b.ravel()), Precision.HIGHEST)
+    g_a, g_b = contractions.of_subscripts(g, "i,j->ij", (a.ravel(), b.ravel()), Precision.HIGHEST)
     return g_a.reshape(a.shape), g_b.reshape(b.shape)
 
 

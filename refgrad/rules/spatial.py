@@ -14,8 +14,8 @@ from refgrad.ops.support.grid_sampling import Cells, with_margin, without_margin
 from refgrad.ops.support.pooling import adaptive_bands, divisor, pool_windows
 from refgrad.ops.support.resampling import Band, resample, resize_bands
 from refgrad.ops.support.sliding_windows import Ints, Padding
-from refgrad.rules.support import pooling
-from refgrad.rules.support.convolution import (
+from refgrad.rules.kernels import pools
+from refgrad.rules.kernels.conv import (
     input_gradient,
     kernel_gradient,
     transposed_layout,
@@ -76,9 +76,9 @@ def _max_pool_forward(
     windows = pool_windows(x.shape, window_shape, strides, padding)
     if not (x.size and all(windows.counts)):
         return ops.max_pool(x, window_shape, strides, padding), []
-    y, saved = pooling.batched(x, windows), []
-    for part in pooling.passes(windows):
-        y, winners = pooling.maxima_and_winners(y, part)
+    y, saved = pools.batched(x, windows), []
+    for part in pools.passes(windows):
+        y, winners = pools.maxima_and_winners(y, part)
         saved.append(winners)
     return y.reshape(x.shape[: -1 - windows.rank] + y.shape[1:]), saved
 
@@ -96,9 +96,9 @@ def max_pool(
     if not saved:
         return None
     windows = pool_windows(x.shape, window_shape, strides, padding)
-    g = pooling.batched(g, windows)
-    for part, winners in zip(pooling.passes(windows)[::-1], saved[::-1]):
-        g = pooling.spread_to_winners(g, winners, part)
+    g = pools.batched(g, windows)
+    for part, winners in zip(pools.passes(windows)[::-1], saved[::-1]):
+        g = pools.spread_to_winners(g, winners, part)
     return g.reshape(x.shape)
 
 
@@ -112,9 +112,9 @@ def _avg_pool_forward(
     windows = pool_windows(x.shape, window_shape, strides, padding)
     if not (x.size and all(windows.counts)) or windows.whole:
         return ops.avg_pool(x, window_shape, strides, padding, count_include_pad), None
-    y = pooling.batched(x, windows)
-    for part in pooling.passes(windows):
-        y = pooling.pooled(y, part, 0, lax.add)
+    y = pools.batched(x, windows)
+    for part in pools.passes(windows):
+        y = pools.pooled(y, part, 0, lax.add)
     y /= divisor(windows, count_include_pad, x.dtype)
     return y.reshape(x.shape[: -1 - windows.rank] + y.shape[1:]), None
 
@@ -134,9 +134,9 @@ def avg_pool(
     g /= divisor(windows, count_include_pad, g.dtype)
     if windows.whole:
         return g
-    g = pooling.batched(g, windows)
-    for part in pooling.passes(windows)[::-1]:
-        g = pooling.spread_to_all(g, part)
+    g = pools.batched(g, windows)
+    for part in pools.passes(windows)[::-1]:
+        g = pools.spread_to_all(g, part)
     return g.reshape(x.shape)
 
 

@@ -10,8 +10,8 @@ from math import prod
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.ops.support.platforms import largest_divisor
 from refgrad.ops.support.sliding_windows import Windows
+from refgrad.rules.numerics.platforms import largest_divisor
 
 MOST_COPIES = 9
 FEWEST_CHANNELS = 8

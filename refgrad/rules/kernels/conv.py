@@ -15,10 +15,10 @@ from refgrad.ops.support.convolution import (
     is_narrow,
     mix_channels,
 )
-from refgrad.ops.support.platforms import by_platform
 from refgrad.ops.support.sliding_windows import MOST_UNROLLED, Windows, extents, per_axis
-from refgrad.rules.support import patches
-from refgrad.rules.support.stencils import spread
+from refgrad.rules.kernels import conv_patches
+from refgrad.rules.kernels.stencils import spread
+from refgrad.rules.numerics.platforms import by_platform
 
 ROWS_ADDED_AT_ONCE = 16
 MOST_UNROLLED_SUMS = 9
@@ -48,12 +48,12 @@ def kernel_gradient(
         channels = x.shape[-1] // groups
         if is_narrow((channels, g.shape[-1]), groups):
             return _stencil_kernel_gradient(g, x, windows, groups)
-        if not patches.suit(windows, channels, groups):
+        if not conv_patches.suit(windows, channels, groups):
             return dense(g, x)
         product = partial(
-            patches.kernel_gradient, windows=windows, groups=groups, precision=precision
+            conv_patches.kernel_gradient, windows=windows, groups=groups, precision=precision
         )
-        if not patches.shifts_cotangent(windows):
+        if not conv_patches.shifts_cotangent(windows):
             return product(g, x)
         # The shifted cotangent is padded with zeros, which an infinity in x would turn into NaN.
         return lax.cond(jnp.isfinite(x.sum()), product, dense, g, x)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from refgrad.ops.support.pooling import real_taps
 from refgrad.ops.support.sliding_windows import Windows
-from refgrad.rules.support.stencils import spread
+from refgrad.rules.kernels.stencils import spread
 
 MOST_TAPS_IN_ONE_PASS = 9
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.lax import DotDimensionNumbers, PrecisionLike
 
 from refgrad.core import Array, accumulator
-from refgrad.ops.support.subscripts import Labels, parse
+from refgrad.ops.arguments.subscripts import Labels, parse
 
 
 class Term(NamedTuple):
