@@ -1,28 +1,17 @@
-"""Sums of products. Half types keep their own kernels, and accumulate in float32."""
+"""Sums of products. Half types are multiplied as they are, and accumulate in float32."""
 
 import functools
-import string
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.lax import DotDimensionNumbers, PrecisionLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from refgrad.core import INEXACT, REALS, Array, ArrayLike, DTypeLike, accumulator, case, op
-from refgrad.ops.arguments.subscripts import parse
+from refgrad.core import INEXACT, REALS, Array, ArrayLike, DTypeLike, case, op
+from refgrad.ops.arguments.subscripts import check_diagonals, in_letters
 
 contraction = functools.partial(op, dtypes=INEXACT, widen=False)
-
-
-def _accumulated(contract: Callable[..., Array], preferred: DTypeLike | None) -> Array:
-    """What `contract` gives, added up in float32 and rounded once if that is a half type."""
-    dtype = jax.eval_shape(lambda: contract(preferred_element_type=preferred)).dtype
-    if accumulator(dtype) == dtype:
-        return contract(preferred_element_type=preferred)
-    return contract(preferred_element_type=accumulator(dtype)).astype(dtype)
 
 
 @contraction(
@@ -38,7 +27,6 @@ def _accumulated(contract: Callable[..., Array], preferred: DTypeLike | None) ->
         case(REALS("m 0"), REALS("0 n")),
         case(REALS("m k"), REALS("k 1"), preferred_element_type=jnp.float32).only("bfloat16"),
     ],
-    twin=jnp.matmul,
 )
 def matmul(
     a: ArrayLike,
@@ -48,13 +36,7 @@ def matmul(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The matrix product `a @ b`. Leading axes broadcast, and either operand may be a vector."""
-    product = functools.partial(jnp.matmul, a, b, precision=precision)
-    return _accumulated(product, preferred_element_type)
-
-
-def _affine(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, **options: Any) -> Array:
-    y = jnp.matmul(x, w, **options)
-    return y if b is None else y + b
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=preferred_element_type)
 
 
 @contraction(
@@ -67,13 +49,13 @@ def _affine(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, **options: A
         case(REALS("m k"), REALS("k"), REALS("")),
         case(REALS("0 k"), REALS("k n"), REALS("n")),
     ],
-    twin=_affine,
 )
 def dense(
     x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, precision: PrecisionLike = None
 ) -> Array:
     """`x @ w + b`. In a half type, the bias is added before the result is rounded."""
-    return _accumulated(functools.partial(_affine, x, w, b, precision=precision), None)
+    y = jnp.matmul(x, w, precision=precision)
+    return y if b is None else y + b
 
 
 @contraction(
@@ -106,7 +88,6 @@ def bias_add(x: ArrayLike, b: ArrayLike, axis: int = -1) -> Array:
         case(REALS(""), REALS(""), (((), ()), ((), ()))),
         case(REALS("m 0"), REALS("n 0"), (((1,), (1,)), ((), ()))),
     ],
-    twin=lax.dot_general,
     promote=False,
 )
 def dot_general(
@@ -120,21 +101,7 @@ def dot_general(
 
     The result has the batch axes, then the other axes of `lhs`, then those of `rhs`.
     """
-    product = functools.partial(lax.dot_general, lhs, rhs, dimension_numbers, precision)
-    return _accumulated(product, preferred_element_type)
-
-
-def _in_letters(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Rewrites `einsum(a, [0, 1], b, [1, 2], [0, 2])` as `einsum("AB,BC->AC", a, b)`."""
-    if isinstance(arguments["subscripts"], str):
-        return {}
-    given = (arguments["subscripts"], *arguments.get("operands", ()))
-    operands, inputs, output = given[:-1:2], given[1::2], given[-1:] if len(given) % 2 else ()
-    labels = sorted({label for labels in inputs + output for label in labels} - {...})
-    letters = {...: "...", **dict(zip(labels, sorted(string.ascii_letters)))}
-    terms = ["".join(letters[label] for label in term) for term in inputs + output]
-    subscripts = "->".join([",".join(terms[: len(inputs)]), *terms[len(inputs) :]])
-    return {"subscripts": subscripts, "operands": operands}
+    return lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type)
 
 
 @contraction(
@@ -156,8 +123,7 @@ def _in_letters(arguments: dict[str, Any]) -> dict[str, Any]:
         case("ij->ji", REALS("m n"), optimize=False),
         case("ij,jk->ik", REALS("m 0"), REALS("0 n")),
     ],
-    twin=jnp.einsum,
-    prepare=_in_letters,
+    prepare=in_letters,
 )
 def einsum(
     subscripts: str,
@@ -175,13 +141,15 @@ def einsum(
     alphabetical order, the letters that occur once. NumPy's form with a list of integers after
     each operand works too.
     """
-    shapes = [jnp.shape(x) for x in operands]
-    options: dict[str, Any] = {"out": out, "optimize": optimize, "precision": precision}
-    product = functools.partial(jnp.einsum, subscripts, *operands, **options)
-    result = _accumulated(product, preferred_element_type)
-    for labels, shape in zip(parse(subscripts, shapes)[0], shapes):
-        if len(set(zip(labels, shape))) > len(set(labels)):
-            raise ValueError(f"an operand of shape {shape} repeats a letter on unequal axes")
+    result = jnp.einsum(
+        subscripts,
+        *operands,
+        out=out,
+        optimize=optimize,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+    )
+    check_diagonals(subscripts, [jnp.shape(x) for x in operands])
     return result
 
 
@@ -195,7 +163,6 @@ def einsum(
         case(REALS("m"), REALS(""), 0),
         case(REALS("m 0"), REALS("0 1"), 1),
     ],
-    twin=jnp.tensordot,
 )
 def tensordot(
     a: ArrayLike,
@@ -206,8 +173,9 @@ def tensordot(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The product over pairs of axes: those listed, or the last of `a` and the first of `b`."""
-    product = functools.partial(jnp.tensordot, a, b, axes, precision=precision)
-    return _accumulated(product, preferred_element_type)
+    return jnp.tensordot(
+        a, b, axes, precision=precision, preferred_element_type=preferred_element_type
+    )
 
 
 @contraction(

@@ -1,6 +1,6 @@
 """Convolutions, pools and resampling. Channels come last."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 import jax
@@ -17,31 +17,28 @@ from refgrad.core import (
     ArrayLike,
     Domain,
     DTypeLike,
-    accumulator,
     between,
     case,
     dims,
     inexact,
     op,
 )
-from refgrad.ops.support.convolution import conv_windows, convolve, natural_conv
-from refgrad.ops.support.grid_sampling import Cells, check_grid, with_margin
-from refgrad.ops.support.pooling import adaptive_bands, divisor, pool_windows
-from refgrad.ops.support.resampling import by_matrices, method_name, resample, resize_bands, take
-from refgrad.ops.support.sliding_windows import Ints, Padding
-
-
-def _lax_conv(
-    x: Array,
-    w: Array,
-    *,
-    strides: Ints = 1,
-    padding: Padding = "SAME",
-    dilation: Ints = 1,
-    groups: int = 1,
-) -> Array:
-    windows = conv_windows(x.shape, w.shape, strides, padding, dilation, groups)
-    return natural_conv(x, w, windows, groups)
+from refgrad.ops.arguments.resampling import (
+    bin_counts,
+    check_grid,
+    float_image_if_interpolated,
+    resize_method,
+    resized_shape,
+)
+from refgrad.ops.arguments.sliding_windows import (
+    Ints,
+    Padding,
+    WindowOptions,
+    conv_options,
+    conv_transpose_options,
+    pool_options,
+)
+from refgrad.ops.formulas.resampling import bin_means, interpolated, nearest_pixels, pixel_positions
 
 
 @op(
@@ -86,9 +83,13 @@ def _lax_conv(
         ).at(b=1, w=1, k=1),
         case(REALS("b n c+7"), REALS("2 c+7 k"), strides=2).at(c=1, k=2),
         case(REALS("0 n c"), REALS("1 c k"), padding="VALID"),
+        # Each needs an odd amount of padding, so that no other name gives the same result.
+        case(REALS("b 2*n c"), REALS("2 c k"), strides=2, dilation=2, padding="SAME"),
+        case(REALS("b 2*n c"), REALS("2 c k"), strides=2, dilation=2, padding="SAME_LOWER"),
+        case(REALS("b 2*n+2 c"), REALS("2 c k"), strides=2, dilation=2, padding="VALID"),
+        case(REALS("b 2*h w+1 c"), REALS("2 1 c k"), strides=(2, 1), padding=((1, 0), (0, -1))),
     ],
     dtypes=INEXACT,
-    twin=_lax_conv,
     widen=False,
 )
 def conv(
@@ -107,9 +108,18 @@ def conv(
     is `"SAME"`, `"SAME_LOWER"`, `"VALID"`, a number, or a number or `(low, high)` for each axis. It
     adds zeros, or crops if negative. With `groups=C` the convolution is depthwise.
     """
-    windows = conv_windows(x.shape, w.shape, strides, padding, dilation, groups)
-    dtype = jnp.result_type(x, w)
-    return convolve(x.astype(dtype), w.astype(dtype), windows, groups)
+    windows, groups = conv_options(x.shape, w.shape, strides, padding, dilation, groups)
+    dtype, last = jnp.result_type(x, w), x.ndim - 1
+    image_axes, kernel_axes = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    return lax.conv_general_dilated(
+        x.astype(dtype),
+        w.astype(dtype),
+        windows.strides,
+        windows.padding,
+        rhs_dilation=windows.dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(image_axes, kernel_axes, image_axes),
+        feature_group_count=groups,
+    )
 
 
 @op(
@@ -136,9 +146,10 @@ def conv(
         ),
         case(REALS("b n 1"), REALS("4 1 1"), (2,), "SAME"),
         case(REALS("0 n c"), REALS("2 c k"), (2,), "VALID"),
+        case(REALS("b n c"), REALS("4 c k"), (1,), "SAME_LOWER"),
+        case(REALS("b n c"), REALS("4 c k"), (2,), "VALID"),
     ],
     dtypes=INEXACT,
-    twin=lax.conv_transpose,
     widen=False,
 )
 def conv_transpose(
@@ -158,21 +169,24 @@ def conv_transpose(
     The options are those of `jax.lax.conv_transpose`. With `transpose_kernel=True` this is the
     gradient of `conv` by its input.
     """
-    if lhs.ndim != rhs.ndim or lhs.ndim != len(strides) + 2:
-        raise ValueError(
-            f"lhs {lhs.shape} and rhs {rhs.shape} need two axes besides those of strides {strides}"
-        )
+    strides, padding, rhs_dilation = conv_transpose_options(
+        lhs.shape, rhs.shape, strides, padding, rhs_dilation
+    )
+    options = (dimension_numbers, transpose_kernel, precision, preferred_element_type)
+    return lax.conv_transpose(
+        lhs, rhs, strides, padding, rhs_dilation, *options, use_consistent_padding
+    )
 
-    def natural(lhs: Array, rhs: Array, dtype: DTypeLike | None = preferred_element_type) -> Array:
-        options = (rhs_dilation, dimension_numbers, transpose_kernel, precision, dtype)
-        return lax.conv_transpose(lhs, rhs, strides, padding, *options, use_consistent_padding)
 
-    def summed_wide(lhs: Array, rhs: Array) -> Array:
-        dtype = jax.eval_shape(natural, lhs, rhs).dtype
-        wide = accumulator(dtype)
-        return natural(lhs.astype(wide), rhs.astype(wide), None).astype(dtype)
-
-    return lax.platform_dependent(lhs, rhs, cpu=summed_wide, default=natural)
+def _reduce_windows(
+    x: Array, identity: float, combine: Callable[[Array, Array], Array], windows: WindowOptions
+) -> Array:
+    """`lax.reduce_window` over the spatial axes of `[*batch, *space, C]`."""
+    batch, padding = x.ndim - len(windows.space) - 1, windows.padding
+    shape, strides = ((1,) * batch + sizes + (1,) for sizes in (windows.shape, windows.strides))
+    if not isinstance(padding, str):
+        padding = ((0, 0),) * batch + padding + ((0, 0),)
+    return lax.reduce_window(x, np.array(identity, x.dtype), combine, shape, strides, padding)
 
 
 def _distinct(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -199,6 +213,7 @@ IMAGES = {"b": 16, "h": 55, "w": 55, "c": 64}
         case(TIES("b h+1 w+1 c"), (2, 2)),
         case(TIES("b h w c"), (4, 3), (2, 1), "SAME"),
         case(REALS("0 n c"), (1,)),
+        case(DISTINCT("b h 2*w c"), (2, 3), (1, 2), "SAME_LOWER"),
     ]
 )
 def max_pool(
@@ -212,9 +227,9 @@ def max_pool(
     As in flax, `strides` default to 1. A tie goes to the window's first entry in row-major order,
     and never to the padding. A NaN wins its windows.
     """
-    windows = pool_windows(x.shape, window_shape, strides, padding)
+    windows = pool_options(x.shape, window_shape, strides, padding)
     lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
-    return windows.reduce(x, False if x.dtype == bool else lowest, lax.max)
+    return _reduce_windows(x, False if x.dtype == bool else lowest, lax.max, windows)
 
 
 @op(
@@ -226,6 +241,7 @@ def max_pool(
         case(REALS("2 1 n+59 1"), (60,)),
         case(REALS("b m n c"), dims("m n")),
         case(REALS("0 n c"), (1,)),
+        case(REALS("b h 2*w c"), (2, 3), (1, 2), "SAME_LOWER", False),
     ],
     dtypes=INEXACT,
 )
@@ -242,8 +258,12 @@ def avg_pool(
     `count_include_pad=False` does not count. A window of nothing but padding gives 0.
     """
     x = inexact(x)
-    windows = pool_windows(x.shape, window_shape, strides, padding)
-    return windows.reduce(x, 0, lax.add) / divisor(windows, count_include_pad, x.dtype)
+    windows = pool_options(x.shape, window_shape, strides, padding)
+    sums = _reduce_windows(x, 0, lax.add, windows)
+    if count_include_pad:
+        return sums / prod(windows.shape)
+    counts = _reduce_windows(jnp.ones((*windows.space, 1), x.dtype), 0, lax.add, windows)
+    return sums / jnp.maximum(counts, 1)
 
 
 @op(
@@ -262,10 +282,6 @@ def global_avg_pool(x: Array) -> Array:
     return jnp.mean(x, range(1, x.ndim - 1))
 
 
-def _adaptive_avg_pool_by_matrices(x: Array, output_shape: Sequence[int]) -> Array:
-    return by_matrices(x, adaptive_bands(x.shape, output_shape), lax.Precision.HIGHEST)
-
-
 @op(
     cases=[
         case(REALS("b h w c"), (7, 7)).at(b=1, h=9, w=8, c=2).bench(b=16, h=56, w=56, c=64),
@@ -275,7 +291,6 @@ def _adaptive_avg_pool_by_matrices(x: Array, output_shape: Sequence[int]) -> Arr
         case(REALS("0 n c"), (2,)),
     ],
     dtypes=INEXACT,
-    twin=_adaptive_avg_pool_by_matrices,
 )
 def adaptive_avg_pool(x: Array, output_shape: Sequence[int]) -> Array:
     """Means over bins that turn `[*batch, *space, C]` into `[*batch, *output_shape, C]`.
@@ -283,7 +298,10 @@ def adaptive_avg_pool(x: Array, output_shape: Sequence[int]) -> Array:
     As in PyTorch, bin `i` of `n` along an axis of size `m` runs from `floor(i * m / n)` up to
     `ceil((i + 1) * m / n)`, so that neighbours may overlap.
     """
-    return resample(inexact(x), adaptive_bands(x.shape, output_shape), lax.Precision.HIGHEST)
+    x = inexact(x)
+    for axis, count in bin_counts(x.shape, output_shape).items():
+        x = bin_means(x, count, axis)
+    return x
 
 
 @op(
@@ -303,8 +321,8 @@ def adaptive_avg_pool(x: Array, output_shape: Sequence[int]) -> Array:
         case(REALS("m n"), (0, 2), "linear"),
     ],
     dtypes=INEXACT,
-    twin=jax.image.resize,
     widen=False,
+    prepare=float_image_if_interpolated,
 )
 def resize(
     image: ArrayLike,
@@ -320,12 +338,10 @@ def resize(
     takes the later of two equally near pixels, where JAX's choice depends on rounding.
     """
     image = jnp.asarray(image)
-    bands = resize_bands(image.shape, tuple(shape), method, antialias)
-    if method_name(method) != "NEAREST":
-        return resample(inexact(image), bands, precision)
-    for axis, band in bands.items():
-        image = take(image, band.sources[:, 0], axis)
-    return image
+    shape, method = resized_shape(image.shape, shape), resize_method(method)
+    if method is ResizeMethod.NEAREST:
+        return nearest_pixels(image, shape)
+    return jax.image.resize(image, shape, method, antialias, precision)
 
 
 def _off_pixels(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -365,6 +381,7 @@ def grid_sample(
     and it is 0 from where the padding is constant.
     """
     check_grid(x.shape, grid.shape, mode, padding_mode)
-    x, grid = inexact(x), inexact(grid)
-    cells = Cells.around(grid, x.shape[1:-1], mode, padding_mode, align_corners)
-    return cells.mix(with_margin(x))
+    dtype = jnp.result_type(inexact(x), inexact(grid))
+    axes = zip(jnp.unstack(grid.astype(dtype), axis=-1)[::-1], x.shape[1:-1])
+    positions = [pixel_positions(along, size, padding_mode, align_corners) for along, size in axes]
+    return interpolated(x.astype(dtype), positions, mode)

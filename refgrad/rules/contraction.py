@@ -11,14 +11,15 @@ from jax.lax import DotDimensionNumbers, Precision, PrecisionLike
 from refgrad.core import Array, rule, sum_to, widened
 from refgrad.ops import contraction as ops
 from refgrad.rules.kernels import contractions
+from refgrad.rules.kernels.cross import fused_cross
 
 
-@rule(ops.matmul)
+@rule(ops.matmul, forward=contractions.matmul)
 def matmul(g: Array, a: Array, b: Array, precision: PrecisionLike) -> tuple[Array, ...]:
     return contractions.of_matmul(g, a, b, precision)
 
 
-@rule(ops.dense)
+@rule(ops.dense, forward=contractions.dense)
 def dense(g: Array, x: Array, w: Array, precision: PrecisionLike) -> tuple[Array, ...]:
     g_product = sum_to(g, jax.eval_shape(jnp.matmul, x, w).shape)
     return *contractions.of_matmul(g_product, x, w, precision), g
@@ -31,7 +32,7 @@ def bias_add(g: Array, axis: int) -> tuple[Array, Array]:
     return g, sum_to(g, along_axis).ravel()
 
 
-@rule(ops.dot_general)
+@rule(ops.dot_general, forward=contractions.dot_general)
 def dot_general(
     g: Array,
     lhs: Array,
@@ -42,14 +43,14 @@ def dot_general(
     return contractions.of_dimension_numbers(g, lhs, rhs, dimension_numbers, precision)
 
 
-@rule(ops.einsum)
+@rule(ops.einsum, forward=contractions.einsum)
 def einsum(
     g: Array, subscripts: str, operands: Sequence[Array], precision: PrecisionLike
 ) -> tuple[Array, ...]:
     return contractions.of_subscripts(g, subscripts, operands, precision)
 
 
-@rule(ops.tensordot)
+@rule(ops.tensordot, forward=contractions.tensordot)
 def tensordot(
     g: Array, a: Array, b: Array, axes: Any, precision: PrecisionLike
 ) -> tuple[Array, ...]:
@@ -84,12 +85,4 @@ def cross(
     # Counted from the end, an operand's axis keeps its place when the operand is broadcast.
     axisa, axisb = axisa % a.ndim - a.ndim, axisb % b.ndim - b.ndim
     a, b, g = jnp.moveaxis(a, axisa, -1), jnp.moveaxis(b, axisb, -1), jnp.moveaxis(g, axisc, -1)
-    return jnp.moveaxis(_cross(b, g), -1, axisa), jnp.moveaxis(_cross(g, a), -1, axisb)
-
-
-def _cross(u: Array, v: Array) -> Array:
-    """`jnp.cross` as one loop, without its transposed temporary."""
-    (u0, u1, u2), (v0, v1, v2), i = jnp.split(u, 3, -1), jnp.split(v, 3, -1), jnp.arange(3)
-    return jnp.where(
-        i == 0, u1 * v2 - u2 * v1, jnp.where(i == 1, u2 * v0 - u0 * v2, u0 * v1 - u1 * v0)
-    )
+    return jnp.moveaxis(fused_cross(b, g), -1, axisa), jnp.moveaxis(fused_cross(g, a), -1, axisb)

@@ -9,31 +9,36 @@ from jax.image import ResizeMethod
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import spatial as ops
-from refgrad.ops.support.convolution import conv_windows, convolve
-from refgrad.ops.support.grid_sampling import Cells, with_margin, without_margin
-from refgrad.ops.support.pooling import adaptive_bands, divisor, pool_windows
-from refgrad.ops.support.resampling import Band, resample, resize_bands
-from refgrad.ops.support.sliding_windows import Ints, Padding
-from refgrad.rules.kernels import pools
-from refgrad.rules.kernels.conv import (
-    input_gradient,
-    kernel_gradient,
-    transposed_layout,
-    transposed_windows,
+from refgrad.ops.arguments.sliding_windows import (
+    Ints,
+    Padding,
+    conv_options,
+    conv_transpose_options,
+    pool_options,
 )
+from refgrad.rules.kernels import adaptive_avg_pool as adaptive
+from refgrad.rules.kernels import conv as convolution
+from refgrad.rules.kernels import conv_transpose as transposition
+from refgrad.rules.kernels import grid_sample as sampling
+from refgrad.rules.kernels import pools
+from refgrad.rules.kernels import resize as resizing
+from refgrad.rules.kernels.conv import convolve, input_gradient, kernel_gradient
+from refgrad.rules.kernels.resampling import resample, transposed
+from refgrad.rules.kernels.sliding_windows import Windows
 
 
-@rule(ops.conv)
+@rule(ops.conv, forward=convolution.forward)
 def conv(
     g: Array, x: Array, w: Array, strides: Ints, padding: Padding, dilation: Ints, groups: int
 ) -> tuple[Array | None, Array | None]:
     if not (g.size and x.size):
         return None, None
-    windows = conv_windows(x.shape, w.shape, strides, padding, dilation, groups)
+    options, groups = conv_options(x.shape, w.shape, strides, padding, dilation, groups)
+    windows = Windows.of(options)
     return input_gradient(g, w, windows, groups), kernel_gradient(g, x, windows, groups)
 
 
-@rule(ops.conv_transpose)
+@rule(ops.conv_transpose, forward=transposition.forward)
 def conv_transpose(
     g: Array,
     lhs: Array,
@@ -49,41 +54,23 @@ def conv_transpose(
     """The op is the transpose of a convolution, so its own transpose is that convolution."""
     if not (g.size and lhs.size):
         return None, None
-    x_axes, w_axes, y_axes = transposed_layout(lhs.ndim, dimension_numbers, transpose_kernel)
+    x_axes, w_axes, y_axes = transposition.layout(lhs.ndim, dimension_numbers, transpose_kernel)
     flipped = () if transpose_kernel else range(len(strides))
     x, w = (
         lhs.transpose(x_axes).astype(g.dtype),
         jnp.flip(rhs.transpose(w_axes), flipped).astype(g.dtype),
     )
     g = g.transpose(y_axes)
-    windows = transposed_windows(
-        g.shape[1:-1],
-        x.shape[1:-1],
-        w.shape[:-2],
-        strides,
-        padding,
-        rhs_dilation,
-        use_consistent_padding,
+    options = conv_transpose_options(lhs.shape, rhs.shape, strides, padding, rhs_dilation)
+    windows = transposition.windows(
+        g.shape[1:-1], x.shape[1:-1], w.shape[:-2], *options, use_consistent_padding
     )
     dx = convolve(g, w, windows, 1, precision)
     dw = jnp.flip(kernel_gradient(x, g, windows, 1, precision), flipped)
     return jnp.moveaxis(dx, range(dx.ndim), x_axes), jnp.moveaxis(dw, range(dw.ndim), w_axes)
 
 
-def _max_pool_forward(
-    x: Array, window_shape: Sequence[int], strides: Sequence[int] | None, padding: Padding
-) -> tuple[Array, list[Array]]:
-    windows = pool_windows(x.shape, window_shape, strides, padding)
-    if not (x.size and all(windows.counts)):
-        return ops.max_pool(x, window_shape, strides, padding), []
-    y, saved = pools.batched(x, windows), []
-    for part in pools.passes(windows):
-        y, winners = pools.maxima_and_winners(y, part)
-        saved.append(winners)
-    return y.reshape(x.shape[: -1 - windows.rank] + y.shape[1:]), saved
-
-
-@rule(ops.max_pool, forward=_max_pool_forward)
+@rule(ops.max_pool, forward=pools.max_forward)
 def max_pool(
     g: Array,
     saved: list[Array],
@@ -95,31 +82,11 @@ def max_pool(
     """Only the winning taps are saved, a byte for each window."""
     if not saved:
         return None
-    windows = pool_windows(x.shape, window_shape, strides, padding)
-    g = pools.batched(g, windows)
-    for part, winners in zip(pools.passes(windows)[::-1], saved[::-1]):
-        g = pools.spread_to_winners(g, winners, part)
-    return g.reshape(x.shape)
+    windows = Windows.of(pool_options(x.shape, window_shape, strides, padding))
+    return pools.spread_to_winners(g, saved, windows).reshape(x.shape)
 
 
-def _avg_pool_forward(
-    x: Array,
-    window_shape: Sequence[int],
-    strides: Sequence[int] | None,
-    padding: Padding,
-    count_include_pad: bool,
-) -> tuple[Array, None]:
-    windows = pool_windows(x.shape, window_shape, strides, padding)
-    if not (x.size and all(windows.counts)) or windows.whole:
-        return ops.avg_pool(x, window_shape, strides, padding, count_include_pad), None
-    y = pools.batched(x, windows)
-    for part in pools.passes(windows):
-        y = pools.pooled(y, part, 0, lax.add)
-    y /= divisor(windows, count_include_pad, x.dtype)
-    return y.reshape(x.shape[: -1 - windows.rank] + y.shape[1:]), None
-
-
-@rule(ops.avg_pool, forward=_avg_pool_forward)
+@rule(ops.avg_pool, forward=pools.avg_forward)
 def avg_pool(
     g: Array,
     x: Shaped,
@@ -130,14 +97,9 @@ def avg_pool(
 ) -> Array | None:
     if not (g.size and x.size):
         return None
-    windows = pool_windows(x.shape, window_shape, strides, padding)
-    g /= divisor(windows, count_include_pad, g.dtype)
-    if windows.whole:
-        return g
-    g = pools.batched(g, windows)
-    for part in pools.passes(windows)[::-1]:
-        g = pools.spread_to_all(g, part)
-    return g.reshape(x.shape)
+    windows = Windows.of(pool_options(x.shape, window_shape, strides, padding))
+    g /= pools.divisor(windows, count_include_pad, g.dtype)
+    return g if windows.whole else pools.spread_to_all(g, windows).reshape(x.shape)
 
 
 @rule(ops.global_avg_pool)
@@ -145,16 +107,12 @@ def global_avg_pool(g: Array, x: Shaped) -> Array:
     return jnp.expand_dims(g, range(1, x.ndim - 1)) / math.prod(x.shape[1:-1])
 
 
-def _transposed(bands: dict[int, Band]) -> dict[int, Band]:
-    return {axis: band.transposed() for axis, band in bands.items()}
-
-
-@rule(ops.adaptive_avg_pool)
+@rule(ops.adaptive_avg_pool, forward=adaptive.forward)
 def adaptive_avg_pool(g: Array, x: Shaped, output_shape: Sequence[int]) -> Array:
-    return resample(g, _transposed(adaptive_bands(x.shape, output_shape)), lax.Precision.HIGHEST)
+    return resample(g, transposed(adaptive.bands(x.shape, output_shape)), lax.Precision.HIGHEST)
 
 
-@rule(ops.resize)
+@rule(ops.resize, forward=resizing.forward)
 def resize(
     g: Array,
     image: Shaped,
@@ -162,21 +120,14 @@ def resize(
     antialias: bool,
     precision: lax.PrecisionLike,
 ) -> Array:
-    return resample(
-        g, _transposed(resize_bands(image.shape, g.shape, method, antialias)), precision
-    )
+    bands = resizing.bands(image.shape, g.shape, method, antialias)
+    return resample(g, transposed(bands), precision)
 
 
-@rule(ops.grid_sample)
+@rule(ops.grid_sample, forward=sampling.forward)
 def grid_sample(
     g: Array, x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool
-) -> tuple[Array, Array]:
-    cells = Cells.around(grid, x.shape[1:-1], mode, padding_mode, align_corners)
-    pixels = with_margin(x)
-    dx = jnp.zeros_like(pixels)
-    for weight, row in zip(cells.weights(), cells.rows):
-        dx = dx.at[row].add(weight * g, mode="clip")
-    # The barriers fuse each axis's gathers into one pass. Shared or summed, they are written out.
-    copies = lax.optimization_barrier([pixels] * len(cells.axes))
-    products = [lax.optimization_barrier(g * cells.mix(p, axis)) for axis, p in enumerate(copies)]
-    return without_margin(dx, x.shape), jnp.stack([p.sum(-1) for p in products[::-1]], -1)
+) -> tuple[Array, Array | None]:
+    cells = sampling.Cells.around(grid, x.shape[1:-1], mode, padding_mode, align_corners)
+    dx = sampling.image_gradient(g, x, cells)
+    return dx, None if mode == "nearest" else sampling.grid_gradient(g, x, cells)

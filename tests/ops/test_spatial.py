@@ -11,7 +11,6 @@ from jax import lax
 from scipy import ndimage
 
 import refgrad
-from refgrad.ops.support.convolution import conv_windows
 
 
 def normal(*shape):
@@ -104,7 +103,7 @@ def test_conv_transpose_is_the_gradient_of_conv(padding):
     y, dx, _ = value_and_gradients(
         lambda x, w: refgrad.conv(x, w, strides=2, padding=padding), x, w
     )
-    pads = conv_windows(x.shape, w.shape, 2, padding, 1, 1).padding
+    pads = lax.padtype_to_pads((8,), (4,), (2,), padding)
     options = {"transpose_kernel": True, "use_consistent_padding": True}
     np.testing.assert_allclose(
         refgrad.conv_transpose(normal(*y.shape), w, (2,), pads, **options), dx, atol=1e-5

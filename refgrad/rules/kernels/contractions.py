@@ -1,14 +1,79 @@
-"""The gradient of any sum of products: each operand's is the product of `g` with the others."""
+"""Sums of products that accumulate half types in float32, and their gradients.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Each operand's gradient is the product of `g` with the other operands.
+"""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.lax import DotDimensionNumbers, PrecisionLike
 
-from refgrad.core import Array, accumulator
-from refgrad.ops.arguments.subscripts import Labels, parse
+from refgrad.core import Array, DTypeLike, accumulator
+from refgrad.ops.arguments.subscripts import Labels, check_diagonals, parse
+
+
+def matmul(
+    a: Array, b: Array, precision: PrecisionLike, preferred_element_type: DTypeLike | None
+) -> tuple[Array, None]:
+    product = partial(jnp.matmul, a, b, precision=precision)
+    return _accumulated(product, preferred_element_type), None
+
+
+def dense(x: Array, w: Array, b: Array | None, precision: PrecisionLike) -> tuple[Array, None]:
+    def affine(preferred_element_type: DTypeLike | None) -> Array:
+        y = jnp.matmul(x, w, precision=precision, preferred_element_type=preferred_element_type)
+        return y if b is None else y + b
+
+    return _accumulated(affine, None), None
+
+
+def dot_general(
+    lhs: Array,
+    rhs: Array,
+    dimension_numbers: DotDimensionNumbers,
+    precision: PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+) -> tuple[Array, None]:
+    product = partial(lax.dot_general, lhs, rhs, dimension_numbers, precision)
+    return _accumulated(product, preferred_element_type), None
+
+
+def einsum(
+    subscripts: str,
+    operands: Sequence[Array],
+    out: None,
+    optimize: str | bool | Sequence[tuple[int, ...]],
+    precision: PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+) -> tuple[Array, None]:
+    options: dict[str, Any] = {"out": out, "optimize": optimize, "precision": precision}
+    product = partial(jnp.einsum, subscripts, *operands, **options)
+    result = _accumulated(product, preferred_element_type)
+    check_diagonals(subscripts, [x.shape for x in operands])
+    return result, None
+
+
+def tensordot(
+    a: Array,
+    b: Array,
+    axes: int | Sequence[int] | Sequence[Sequence[int]],
+    precision: PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+) -> tuple[Array, None]:
+    product = partial(jnp.tensordot, a, b, axes, precision=precision)
+    return _accumulated(product, preferred_element_type), None
+
+
+def _accumulated(contract: Callable[..., Array], preferred: DTypeLike | None) -> Array:
+    """What `contract` gives, added up in float32 and rounded once if that is a half type."""
+    dtype = jax.eval_shape(lambda: contract(preferred_element_type=preferred)).dtype
+    if accumulator(dtype) == dtype:
+        return contract(preferred_element_type=preferred)
+    return contract(preferred_element_type=accumulator(dtype)).astype(dtype)
 
 
 class Term(NamedTuple):
@@ -17,10 +82,10 @@ class Term(NamedTuple):
     value: Array
     labels: Labels
 
-    def squeezed(self) -> Term:
+    def squeezed(self) -> Self:
         """Without axes of size 1, so that nothing broadcasts and a label has one size."""
         labels = tuple(label for label, n in zip(self.labels, self.value.shape) if n != 1)
-        return Term(self.value.squeeze(), labels)
+        return type(self)(self.value.squeeze(), labels)
 
 
 def of_subscripts(

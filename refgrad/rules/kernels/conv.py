@@ -1,35 +1,49 @@
-"""The two transposes of a convolution."""
+"""Convolution of `[N, *space, C]` with `[*window, C // groups, O]`, and its two transposes.
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+XLA's CPU backend is quick only at ungrouped convolutions in this very layout. So many narrow groups
+become a stencil of multiply-adds, and wider ones become one dense convolution each. Accelerators
+get the `natural` functions, which are one XLA convolution each.
+"""
+
+from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.ops.support.convolution import (
-    channels_last,
-    each_group,
-    groups_last,
-    groups_merged,
-    is_narrow,
-    mix_channels,
-)
-from refgrad.ops.support.sliding_windows import MOST_UNROLLED, Windows, extents, per_axis
-from refgrad.rules.kernels import conv_patches
+from refgrad.ops.arguments.sliding_windows import Ints, Padding, conv_options
+from refgrad.rules.kernels import conv_patches, conv_stencils
+from refgrad.rules.kernels.sliding_windows import Windows
 from refgrad.rules.kernels.stencils import spread
 from refgrad.rules.numerics.platforms import by_platform
 
-ROWS_ADDED_AT_ONCE = 16
-MOST_UNROLLED_SUMS = 9
+MOST_UNROLLED_GROUPS = 8  # past this many, a loop keeps compiling quick
+
+
+def forward(
+    x: Array, w: Array, strides: Ints, padding: Padding, dilation: Ints, groups: int
+) -> tuple[Array, None]:
+    options, groups = conv_options(x.shape, w.shape, strides, padding, dilation, groups)
+    return convolve(x, w, Windows.of(options), groups), None
+
+
+def convolve(
+    x: Array, w: Array, windows: Windows, groups: int, precision: lax.PrecisionLike = None
+) -> Array:
+    natural = partial(natural_conv, windows=windows, precision=precision)
+    if not (x.size and w.size and all(windows.counts)):
+        return jnp.zeros_like(x, shape=(len(x), *windows.counts, w.shape[-1]))
+    stencil = partial(conv_stencils.convolve, windows=windows, groups=groups)
+    on_cpu = stencil if conv_stencils.pay(w.shape, groups) else each_group(natural, groups)
+    return by_platform(x, w, cpu=on_cpu, default=partial(natural, groups=groups))
 
 
 def input_gradient(g: Array, w: Array, windows: Windows, groups: int) -> Array:
     natural = partial(natural_input_gradient, windows=windows)
 
     def on_cpu(g: Array, w: Array) -> Array:
-        if is_narrow(w.shape, groups):
-            return _stencil_input_gradient(g, w, windows, groups)
+        if conv_stencils.pay(w.shape, groups):
+            return conv_stencils.input_gradient(g, w, windows, groups)
         if groups == 1 and windows.extents == windows.strides:  # the windows tile the input
             product = partial(jnp.einsum, "...o,...co->...c")
             return spread(product, windows, (g,), lax.collapse(w, 0, windows.rank))
@@ -46,9 +60,9 @@ def kernel_gradient(
 
     def on_cpu(g: Array, x: Array) -> Array:
         channels = x.shape[-1] // groups
-        if is_narrow((channels, g.shape[-1]), groups):
-            return _stencil_kernel_gradient(g, x, windows, groups)
-        if not conv_patches.suit(windows, channels, groups):
+        if conv_stencils.pay((channels, g.shape[-1]), groups):
+            return conv_stencils.kernel_gradient(g, x, windows, groups)
+        if not conv_patches.pay(windows, channels, groups):
             return dense(g, x)
         product = partial(
             conv_patches.kernel_gradient, windows=windows, groups=groups, precision=precision
@@ -59,6 +73,21 @@ def kernel_gradient(
         return lax.cond(jnp.isfinite(x.sum()), product, dense, g, x)
 
     return by_platform(g, x, cpu=on_cpu, default=partial(natural, groups=groups))
+
+
+def natural_conv(
+    x: Array, w: Array, windows: Windows, groups: int = 1, precision: lax.PrecisionLike = None
+) -> Array:
+    return lax.conv_general_dilated(
+        x,
+        w,
+        windows.strides,
+        windows.padding,
+        rhs_dilation=windows.dilation,
+        dimension_numbers=channels_last(x.ndim),
+        feature_group_count=groups,
+        precision=precision,
+    )
 
 
 def natural_input_gradient(g: Array, w: Array, windows: Windows, groups: int = 1) -> Array:
@@ -110,83 +139,20 @@ def natural_kernel_gradient(
     return jnp.moveaxis(dw, 0, -2) if transpose_first else dw
 
 
-def transposed_layout(
-    ndim: int, dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers, transpose_kernel: bool
-) -> list[tuple[int, ...]]:
-    """The axes of `conv_transpose`'s operands and result, as the convolution back orders them."""
-    x, w, y = lax.conv_dimension_numbers(
-        (1,) * ndim, (1,) * ndim, dimension_numbers or channels_last(ndim)
-    )
-    channels = (w[1], w[0]) if transpose_kernel else (w[0], w[1])
-    return [(x[0], *x[2:], x[1]), (*w[2:], *channels), (y[0], *y[2:], y[1])]
+def channels_last(ndim: int) -> lax.ConvDimensionNumbers:
+    image = (0, ndim - 1, *range(1, ndim - 1))
+    return lax.ConvDimensionNumbers(image, (ndim - 1, ndim - 2, *range(ndim - 2)), image)
 
 
-def transposed_windows(
-    space: Sequence[int],
-    counts: Sequence[int],
-    shape: Sequence[int],
-    strides: Sequence[int],
-    padding: str | Sequence[tuple[int, int]],
-    dilation: Sequence[int] | None,
-    consistent: bool,
-) -> Windows:
-    """The convolution from `space` to `counts` whose transpose `lax.conv_transpose` computes."""
-    dilation = per_axis("rhs_dilation", dilation or 1, len(space))
-    spans = extents(shape, dilation)
-    if padding in ("SAME", "VALID"):
-        lows = [max(0, e - s) // 2 * (padding == "SAME") for e, s in zip(spans, strides)]
-    else:
-        pairs = (
-            Windows.over(counts, shape, 1, padding, dilation).padding
-            if isinstance(padding, str)
-            else padding
-        )
-        lows = [low if consistent else e - 1 - low for e, (low, _) in zip(spans, pairs)]
-    axes = zip(space, extents(counts, strides), spans, lows)
-    pairs = tuple((low, reach + e - 1 - size - low) for size, reach, e, low in axes)
-    return Windows(tuple(space), tuple(shape), tuple(strides), dilation, pairs)
+def each_group(dense: Callable[[Array, Array], Array], groups: int) -> Callable[..., Array]:
+    """`dense` on each group of the last axis of two arrays, with the results joined along it."""
 
+    def unrolled(a: Array, b: Array) -> Array:
+        parts = map(dense, jnp.split(a, groups, -1), jnp.split(b, groups, -1))
+        return jnp.concatenate(list(parts), -1)
 
-def _stencil_input_gradient(g: Array, w: Array, windows: Windows, groups: int) -> Array:
-    g, w = groups_last(g, groups), groups_last(lax.collapse(w, 0, windows.rank), groups)
-    most = MOST_UNROLLED // g.shape[-2]
-    return groups_merged(spread(mix_channels, windows, (g,), w.swapaxes(1, 2), most_unrolled=most))
+    def looped(a: Array, b: Array) -> Array:
+        pair = [jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0) for x in (a, b)]
+        return lax.collapse(jnp.moveaxis(lax.map(lambda pair: dense(*pair), pair), 0, -2), -2)
 
-
-def _stencil_kernel_gradient(g: Array, x: Array, windows: Windows, groups: int) -> Array:
-    """A sum for each tap. A large window loops over its rows, and unrolls within each."""
-    g = groups_last(g, groups)[..., None, :, :]
-    split = windows.rank - 1 if windows.taps > MOST_UNROLLED_SUMS else 0
-    rows = windows.along(range(split))
-    within = replace(windows.along(range(split, windows.rank)), space=rows.counts)
-
-    def row_sums(row: Array) -> Array:
-        return _each_tap(
-            lambda tap: _sum_of_products(tap[..., None, :], g), row, within, MOST_UNROLLED_SUMS
-        )
-
-    dw = groups_merged(_each_tap(row_sums, groups_last(x, groups), rows, 1))
-    return dw.reshape(*windows.shape, *dw.shape[-2:])
-
-
-def _each_tap(f: Callable[[Array], Array], x: Array, windows: Windows, most_unrolled: int) -> Array:
-    """`f` of each tap, stacked. A loop copies its tap out first, or `f` would not be vectorised."""
-    ready = lax.optimization_barrier if windows.taps > most_unrolled else jnp.asarray
-    return windows.scan(
-        lambda _, tap, __: (None, f(ready(tap))), None, x, most_unrolled=most_unrolled
-    )[1]
-
-
-def _sum_of_products(a: Array, b: Array) -> Array:
-    """The sum of `a * b` over all but the last three axes.
-
-    The CPU writes out whatever it reduces, so bands of rows are first added in one fused pass.
-    """
-    rows = a.shape[1]
-    band = -(-rows // ROWS_ADDED_AT_ONCE)
-    whole = rows - rows % band
-    first, *rest = (a[:, i : i + band] * b[:, i : i + band] for i in range(0, whole, band))
-    axes = range(a.ndim - 3)
-    return jnp.sum(lax.optimization_barrier(sum(rest, first)), axes) + jnp.sum(
-        a[:, whole:] * b[:, whole:], axes
-    )
+    return unrolled if groups <= MOST_UNROLLED_GROUPS else looped

@@ -10,23 +10,26 @@ from math import prod
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.ops.support.sliding_windows import Windows
+from refgrad.rules.kernels.sliding_windows import Windows
 from refgrad.rules.numerics.platforms import largest_divisor
 
-MOST_COPIES = 9
-FEWEST_CHANNELS = 8
-PIXELS_IN_CACHE = 2048
+MOST_COPIES = 9  # of either operand; more cost more than the product saves
+FEWEST_CHANNELS = 8  # in a group, for the product to fill a vector
+MOST_TAPS_PER_STRIDE = 3  # where XLA's own convolution is slow: with groups, or in three dimensions
+PIXELS_IN_CACHE = 2048  # images are taken in chunks of at most this many windows
 
 
 def shifts_cotangent(windows: Windows) -> bool:
     return windows.strides[-1] == 1 and 1 < windows.shape[-1] < windows.taps
 
 
-def suit(windows: Windows, channels: int, groups: int) -> bool:
+def pay(windows: Windows, channels: int, groups: int) -> bool:
     """Whether the product beats XLA's convolution, for groups of this many input channels."""
     few_copies = max(side.taps for side in _sides(windows)) <= MOST_COPIES
     if groups > 1 or windows.rank > 2:
-        pays = shifts_cotangent(windows) or windows.taps <= 3 * prod(windows.strides)
+        pays = shifts_cotangent(windows) or windows.taps <= MOST_TAPS_PER_STRIDE * prod(
+            windows.strides
+        )
     else:
         pays = windows.taps <= prod(windows.strides)
     return channels >= FEWEST_CHANNELS and few_copies and pays

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from refgrad.ops.support.sliding_windows import MOST_UNROLLED, Windows, pad_space, slice_space
+from refgrad.rules.kernels.sliding_windows import MOST_UNROLLED, Windows, pad_space, slice_space
 
 
 def spread(
@@ -21,8 +21,8 @@ def spread(
 ) -> Array:
     """For each position, the sum of `term(*per_window, per_tap)` over the taps that fall on it.
 
-    Space is cut into cells of one stride. A window reaches a few cells, and each of those shifts is
-    one broadcast of the windows over their cells. So the code does not grow with the stride.
+    Space is cut into cells of one stride, so window `i` starts in cell `i` and covers a few more.
+    Each of those shifts is one term, broadcast within the cells, whatever the stride.
     """
     shifts, taps = _taps_by_cell(windows)
     cells = [-(-size // stride) for size, stride in zip(windows.space, windows.strides)]

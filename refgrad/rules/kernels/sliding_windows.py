@@ -3,20 +3,17 @@
 A tap is one position within the window. Taking it from every window is one strided slice.
 """
 
-import operator
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-type Ints = int | Sequence[int]
-type Padding = str | int | Sequence[int | Sequence[int]]
-type Pairs = tuple[tuple[int, int], ...]
+from refgrad.ops.arguments.sliding_windows import Pairs, WindowOptions
 
 # Unrolled taps fuse into one pass over memory. Past this many, a loop keeps compiling quick.
 MOST_UNROLLED = 50
@@ -33,17 +30,11 @@ class Windows:
     padding: Pairs
 
     @classmethod
-    def over(
-        cls, space: Sequence[int], shape: Ints, strides: Ints, padding: Padding, dilation: Ints = 1
-    ) -> Windows:
-        """The windows that an op's options describe."""
-        shape = per_axis("the window's shape", shape, len(space))
-        strides = per_axis("strides", strides, len(space))
-        dilation = per_axis("dilation", dilation, len(space))
-        pairs = _pairs(padding, space, extents(shape, dilation), strides)
-        if any(size + low + high < 0 for size, (low, high) in zip(space, pairs)):
-            raise ValueError(f"padding {pairs} crops more than all of the sizes {tuple(space)}")
-        return cls(tuple(space), shape, strides, dilation, pairs)
+    def of(cls, options: WindowOptions) -> Self:
+        space, shape, strides, dilation, padding = options
+        if isinstance(padding, str):
+            padding = named_padding(padding, space, extents(shape, dilation), strides)
+        return cls(space, shape, strides, dilation, padding)
 
     @property
     def rank(self) -> int:
@@ -105,14 +96,14 @@ class Windows:
         x = pad_space(x, self.padding)
         return [slice_space(x, offset, self.counts, self.strides) for offset in self.offsets]
 
-    def along(self, axes: Container[int]) -> Windows:
+    def along(self, axes: Container[int]) -> Self:
         """The windows that slide along these axes as these do, and leave the others alone."""
 
         def only(values: tuple, neutral: object) -> tuple:
             return tuple(x if axis in axes else neutral for axis, x in enumerate(values))
 
         shape, strides, dilation = (only(x, 1) for x in (self.shape, self.strides, self.dilation))
-        return Windows(self.space, shape, strides, dilation, only(self.padding, (0, 0)))
+        return type(self)(self.space, shape, strides, dilation, only(self.padding, (0, 0)))
 
     def filled(self, x: Array, value: float, dtype: Any = None) -> Array:
         """`value` for each window of `x` and each channel."""
@@ -132,11 +123,10 @@ def extents(shape: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
     return tuple((size - 1) * gap + 1 for size, gap in zip(shape, dilation))
 
 
-def per_axis(name: str, option: Ints, rank: int) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, option if isinstance(option, Sequence) else [option] * rank))
-    if len(sizes) != rank or any(size < 1 for size in sizes):
-        raise ValueError(f"{name} must be positive, one for each of {rank} axes, not {option}")
-    return sizes
+def named_padding(
+    name: str, space: Sequence[int], extents: Sequence[int], strides: Sequence[int]
+) -> Pairs:
+    return tuple(lax.padtype_to_pads(space, extents, strides, name))
 
 
 def pad_space(x: Array, padding: Sequence[tuple[int, int]], fill: float = 0) -> Array:
@@ -153,17 +143,3 @@ def slice_space(x: Array, offset: Array, counts: Sequence[int], strides: Sequenc
     sizes = (len(x), *extents(counts, strides), *rest)
     block = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
     return lax.slice(block, (0,) * x.ndim, sizes, (1, *strides, *[1] * len(rest)))
-
-
-def _pairs(
-    padding: Padding, space: Sequence[int], extents: Sequence[int], strides: Sequence[int]
-) -> Pairs:
-    if isinstance(padding, str):
-        if padding.upper() not in ("SAME", "SAME_LOWER", "VALID"):
-            raise ValueError(f"padding must be 'SAME', 'SAME_LOWER' or 'VALID', not {padding!r}")
-        padding = lax.padtype_to_pads(space, extents, strides, padding.upper())
-    entries: Sequence[Any] = padding if isinstance(padding, Sequence) else [padding] * len(space)
-    pairs = [entry if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
-    if len(pairs) != len(space) or any(len(pair) != 2 for pair in pairs):
-        raise ValueError(f"padding needs (low, high) for each of {len(space)} axes, not {padding}")
-    return tuple((operator.index(low), operator.index(high)) for low, high in pairs)

@@ -1,24 +1,24 @@
 """Resampling along an axis: a banded matrix, computed in float64 when the call is traced."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.image import ResizeMethod
 
 from refgrad.core import accumulator
-from refgrad.ops.support.platforms import by_platform
+from refgrad.rules.numerics.platforms import by_platform
 
-WIDEST_UNROLLED = 40
-SHORTEST_VECTOR = 8
-SPARSEST_MATRIX = 128
-MOST_FUSED_GATHERS = 16
-LARGEST_MATRIX = 2**20
+WIDEST_UNROLLED = 40  # a wider band is one gather and a sum, to keep compiling quick
+SHORTEST_VECTOR = 8  # entries that one index must fetch, for repeating the indices to pay
+SPARSEST_MATRIX = 128  # columns per band entry, up to which a product beats last-axis gathers
+MOST_FUSED_GATHERS = 16  # for each entry of the result, before an axis's result is written out
+LARGEST_MATRIX = 2**20  # entries
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Band:
     @classmethod
     def of(
         cls, rows: np.ndarray, sources: np.ndarray, weights: np.ndarray, shape: tuple[int, int]
-    ) -> Band:
+    ) -> Self:
         """The matrix of this shape with these entries."""
         rows, sources, weights = (
             x[weights != 0] for x in np.broadcast_arrays(rows, sources, weights)
@@ -46,7 +46,7 @@ class Band:
         return band
 
     @classmethod
-    def averaging(cls, sources: np.ndarray, weights: np.ndarray, size: int) -> Band:
+    def averaging(cls, sources: np.ndarray, weights: np.ndarray, size: int) -> Self:
         """The weighted means of those of each row's `sources` that exist."""
         weights = np.where((sources >= 0) & (sources < size), weights, 0)
         rows = np.arange(len(sources))[:, None]
@@ -69,8 +69,8 @@ class Band:
         """Whether the dense matrix is small, and does more than copy entries, which is exact."""
         return prod(self.shape) <= LARGEST_MATRIX and not np.isin(self.weights, (0, 1)).all()
 
-    def transposed(self) -> Band:
-        return Band.of(self.sources, self.rows, self.weights, self.shape[::-1])
+    def transposed(self) -> Self:
+        return self.of(self.sources, self.rows, self.weights, self.shape[::-1])
 
 
 def resample(x: Array, bands: Mapping[int, Band], precision: lax.PrecisionLike) -> Array:
@@ -83,11 +83,15 @@ def resample(x: Array, bands: Mapping[int, Band], precision: lax.PrecisionLike) 
     return by_platform(
         x,
         cpu=partial(_by_gathers, bands=bands, precision=precision),
-        default=partial(by_matrices, bands=bands, precision=precision),
+        default=partial(_by_matrices, bands=bands, precision=precision),
     )
 
 
-def by_matrices(x: Array, bands: Mapping[int, Band], precision: lax.PrecisionLike) -> Array:
+def transposed(bands: Mapping[int, Band]) -> dict[int, Band]:
+    return {axis: band.transposed() for axis, band in bands.items()}
+
+
+def _by_matrices(x: Array, bands: Mapping[int, Band], precision: lax.PrecisionLike) -> Array:
     for axis, band in bands.items():
         x = _multiplied(x, band, axis, precision) if band.suits_matrix else _gathered(x, band, axis)
     return x
@@ -124,9 +128,9 @@ def _gathered(x: Array, band: Band, axis: int) -> Array:
 
 
 def take(x: Array, indices: np.ndarray, axis: int) -> Array:
-    """`jnp.take`, which XLA would compute with `axis` first and then transpose.
+    """`jnp.take`, without XLA's habit of putting `axis` first and transposing afterwards.
 
-    Indices that are repeated over the leading axes avoid that, and pay where each fetches a vector.
+    Repeating the indices over the leading axes avoids that, and pays if each fetches a vector.
     """
     if prod(x.shape[axis + 1 :]) < SHORTEST_VECTOR:
         return jnp.take(x, indices, axis, mode="clip")
@@ -140,60 +144,3 @@ def _multiplied(x: Array, band: Band, axis: int, precision: lax.PrecisionLike) -
     weights = band.weights.astype(x.dtype)
     matrix = jnp.zeros(band.shape, x.dtype).at[band.rows, band.sources].add(weights)
     return jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 1), precision=precision), -1, axis)
-
-
-def resize_bands(
-    old: tuple[int, ...], new: tuple[int, ...], method: str | ResizeMethod, antialias: bool
-) -> dict[int, Band]:
-    """The band of each axis whose size changes."""
-    if len(old) != len(new) or any(size < 0 for size in new):
-        raise ValueError(f"shape must have a size for each axis of the image {old}, not {new}")
-    if any(n and not m for m, n in zip(old, new)):
-        raise ValueError(f"an empty axis of the image {old} cannot be resized to {new}")
-    name = method_name(method)
-    changed = ((axis, m, n) for axis, (m, n) in enumerate(zip(old, new)) if m != n)
-    return {axis: _resize_band(m, n, name, antialias) for axis, m, n in changed}
-
-
-def method_name(method: str | ResizeMethod) -> str:
-    return (
-        ResizeMethod.from_string(method) if isinstance(method, str) else ResizeMethod(method)
-    ).name
-
-
-def _resize_band(size: int, count: int, method: str, antialias: bool) -> Band:
-    rows = np.arange(count)[:, None]
-    if method == "NEAREST" or not count:
-        return Band((2 * rows + 1) * size // max(2 * count, 1), np.ones((count, 1)), size)
-    # Positions are whole numbers, in units of 1 / (2 * count) of an old pixel.
-    centres, pixel, new_pixel = (2 * rows + 1) * size, 2 * count, 2 * size
-    unit = max(pixel, new_pixel) if antialias or method == "AREA" else pixel
-    repeats_edges = method == "CUBIC_PYTORCH" and not antialias
-    radius, kernel = (2, partial(_cubic, -0.75)) if repeats_edges else _KERNELS[method]
-    reach = radius * unit // pixel + 1
-    sources = centres // pixel + np.arange(-reach, reach + 1)
-    distances = abs((2 * sources + 1) * count - centres)
-    if method == "AREA":
-        weights = np.clip(size + count - distances, 0, min(pixel, new_pixel))
-    else:
-        weights = np.where(distances < radius * unit, kernel(distances / unit), 0)
-    return Band.averaging(sources.clip(0, size - 1) if repeats_edges else sources, weights, size)
-
-
-def _cubic(slope: float, d: np.ndarray) -> np.ndarray:
-    """The interpolating cubic with this slope at distance 1."""
-    return (d - 1) * np.where(d < 1, (slope + 2) * d**2 - d - 1, slope * (d - 2) ** 2)
-
-
-def _lanczos(radius: int, d: np.ndarray) -> np.ndarray:
-    return np.sinc(d) * np.sinc(d / radius)
-
-
-_KERNELS: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
-    "LINEAR": (1, lambda d: 1 - d),
-    "AREA": (1, np.ones_like),
-    "CUBIC": (2, partial(_cubic, -0.5)),
-    "CUBIC_PYTORCH": (2, partial(_cubic, -0.5)),
-    "LANCZOS3": (3, partial(_lanczos, 3)),
-    "LANCZOS5": (5, partial(_lanczos, 5)),
-}
