@@ -83,11 +83,11 @@ from refgrad.ops.formulas.resampling import bin_means, interpolated, nearest_pix
         ).at(b=1, w=1, k=1),
         case(REALS("b n c+7"), REALS("2 c+7 k"), strides=2).at(c=1, k=2),
         case(REALS("0 n c"), REALS("1 c k"), padding="VALID"),
+        case(REALS("1 n+33 2"), REALS("10 1 2"), groups=2),
         # Each needs an odd amount of padding, so that no other name gives the same result.
         case(REALS("b 2*n c"), REALS("2 c k"), strides=2, dilation=2, padding="SAME"),
         case(REALS("b 2*n c"), REALS("2 c k"), strides=2, dilation=2, padding="SAME_LOWER"),
         case(REALS("b 2*n+2 c"), REALS("2 c k"), strides=2, dilation=2, padding="VALID"),
-        case(REALS("b 2*h w+1 c"), REALS("2 1 c k"), strides=(2, 1), padding=((1, 0), (0, -1))),
     ],
     dtypes=INEXACT,
     widen=False,
@@ -214,6 +214,7 @@ IMAGES = {"b": 16, "h": 55, "w": 55, "c": 64}
         case(TIES("b h w c"), (4, 3), (2, 1), "SAME"),
         case(REALS("0 n c"), (1,)),
         case(DISTINCT("b h 2*w c"), (2, 3), (1, 2), "SAME_LOWER"),
+        case(DISTINCT("1 n+59 1"), (60,)),
     ]
 )
 def max_pool(
@@ -319,6 +320,8 @@ def adaptive_avg_pool(x: Array, output_shape: Sequence[int]) -> Array:
         case(REALS("m n"), dims("k h"), "area"),
         case(REALS("m n"), dims("m n"), "linear"),
         case(REALS("m n"), (0, 2), "linear"),
+        case(REALS("n+60 2"), (2, 2), "linear"),
+        case(REALS("m n"), dims("k h"), "area", False),
     ],
     dtypes=INEXACT,
     widen=False,

@@ -60,6 +60,8 @@ def kernel_gradient(
 
     def on_cpu(g: Array, x: Array) -> Array:
         channels = x.shape[-1] // groups
+        if not windows.rank:  # `conv_transpose` takes arrays with no spatial axes
+            return dense(g, x)
         if conv_stencils.pay((channels, g.shape[-1]), groups):
             return conv_stencils.kernel_gradient(g, x, windows, groups)
         if not conv_patches.pay(windows, channels, groups):
