@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -141,13 +142,9 @@ def einsum(
     alphabetical order, the letters that occur once. NumPy's form with a list of integers after
     each operand works too.
     """
+    options: dict[str, Any] = {"out": out, "optimize": optimize, "precision": precision}
     result = jnp.einsum(
-        subscripts,
-        *operands,
-        out=out,
-        optimize=optimize,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
+        subscripts, *operands, preferred_element_type=preferred_element_type, **options
     )
     check_diagonals(subscripts, [jnp.shape(x) for x in operands])
     return result
