@@ -84,7 +84,7 @@ from refgrad.ops.formulas.resampling import bin_means, interpolated, nearest_pix
         case(REALS("b n c+7"), REALS("2 c+7 k"), strides=2).at(c=1, k=2),
         case(REALS("0 n c"), REALS("1 c k"), padding="VALID"),
         case(REALS("1 n+33 2"), REALS("10 1 2"), groups=2),
-        # Each needs an odd amount of padding, so that no other name gives the same result.
+        # At these sizes the amount to pad is odd, so the three names give different results.
         case(REALS("b 2*n c"), REALS("2 c k"), strides=2, dilation=2, padding="SAME"),
         case(REALS("b 2*n c"), REALS("2 c k"), strides=2, dilation=2, padding="SAME_LOWER"),
         case(REALS("b 2*n+2 c"), REALS("2 c k"), strides=2, dilation=2, padding="VALID"),
