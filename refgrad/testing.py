@@ -25,16 +25,16 @@ from absl import app, flags
 from absl.testing import absltest
 
 from refgrad.reports.text import visible
-from refgrad.sweeps.config import Sweep, read_config
+from refgrad.sweeps.config.files import Sweep, read_config
+from refgrad.sweeps.config.settings import Settings
 from refgrad.sweeps.expansion import expand
-from refgrad.sweeps.fingerprints import digest
 from refgrad.sweeps.jobs import Job, Task
 from refgrad.sweeps.mistakes import UsageError
-from refgrad.sweeps.pools import LocalPool, Pool
 from refgrad.sweeps.records import Outcome, Verdict
-from refgrad.sweeps.settings import Settings
+from refgrad.sweeps.store.fingerprints import digest
 from refgrad.sweeps.targets import Target
-from refgrad.sweeps.workers import MOST_JOBS
+from refgrad.sweeps.workers.pools import LocalPool, Pool
+from refgrad.sweeps.workers.worker import MOST_JOBS
 
 __all__ = ["SweepCase", "absltest_cases", "cases", "main", "pytest_cases"]
 

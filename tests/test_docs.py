@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from refgrad import cli
-from refgrad.sweeps.config import read_config
+from refgrad.sweeps.config.files import read_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

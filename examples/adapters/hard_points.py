@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from refgrad.peers import strict
-from refgrad.sweeps.conform import read_adapter
+from refgrad.sweeps.kinds.conformance import read_adapter, strict
 
 POINTS = Path(__file__).parents[2] / "tests/data/hard_points.json"
 

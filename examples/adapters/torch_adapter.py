@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import torch
 
-from refgrad.peers.torch import FUNCTIONS
-from refgrad.peers.torch.common import dtype_of
+from refgrad.bench.pytorch import FUNCTIONS
+from refgrad.bench.pytorch.common import dtype_of
 
 
 def tensor(x):

@@ -57,7 +57,7 @@ def race(
         }
         calls: dict[str, Callable[[], Any]] = dict(entrants)
         if with_torch:
-            from refgrad.bench.pytorch import training_step
+            from refgrad.bench.pytorch.step import training_step
 
             if step := training_step(rule.op.name, args, kwargs):
                 calls[TORCH] = step

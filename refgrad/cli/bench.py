@@ -28,8 +28,8 @@ from refgrad.cli.running import TARGET_HELP
 from refgrad.core import Case, Rule
 from refgrad.reports.terminal import console, say, show, table
 from refgrad.reports.text import visible
+from refgrad.sweeps.config.settings import Settings
 from refgrad.sweeps.mistakes import UsageError
-from refgrad.sweeps.settings import Settings
 from refgrad.sweeps.targets import find_targets
 
 

@@ -19,9 +19,9 @@ from typing import Any
 
 from refgrad.certifier import CHECKS
 from refgrad.cli.running import TARGET_HELP, add_run_options, run_jobs, stay_on_the_host
-from refgrad.sweeps.config import Sweep
+from refgrad.sweeps.config.files import Sweep
+from refgrad.sweeps.config.settings import Settings
 from refgrad.sweeps.expansion import expand
-from refgrad.sweeps.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

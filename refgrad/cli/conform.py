@@ -14,10 +14,10 @@ from pathlib import Path
 
 from refgrad.cli.certify import dimension, words
 from refgrad.cli.running import add_run_options, run_jobs, stay_on_the_host
-from refgrad.sweeps.config import Sweep
-from refgrad.sweeps.conform import through
+from refgrad.sweeps.config.files import Sweep
+from refgrad.sweeps.config.settings import Settings
 from refgrad.sweeps.expansion import expand
-from refgrad.sweeps.settings import Settings
+from refgrad.sweeps.kinds.conformance import through
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

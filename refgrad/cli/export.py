@@ -17,12 +17,12 @@ from pathlib import Path
 from refgrad.cli.running import TARGET_HELP, add_jobs_option, run_jobs, stay_on_the_host
 from refgrad.reports.terminal import say
 from refgrad.reports.text import counted
-from refgrad.reports.vectors import MANIFEST, Export, listed_files, publish
-from refgrad.sweeps.config import Sweep
+from refgrad.sweeps.config.files import Sweep
+from refgrad.sweeps.config.settings import Settings
 from refgrad.sweeps.expansion import expand
+from refgrad.sweeps.kinds.export import MANIFEST, Export, listed_files, publish
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.runner import WHOLE
-from refgrad.sweeps.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 from refgrad.reports import WRITERS, write_reports
 from refgrad.reports.summary import Summary
 from refgrad.reports.terminal import print_summary, say
-from refgrad.sweeps.earlier import set_aside
-from refgrad.sweeps.merging import merge
-from refgrad.sweeps.store import locked
+from refgrad.sweeps.store.earlier import set_aside
+from refgrad.sweeps.store.merging import merge
+from refgrad.sweeps.store.results import locked
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -14,14 +14,14 @@ from refgrad.reports import WRITERS, write_reports
 from refgrad.reports.summary import Summary
 from refgrad.reports.terminal import TerminalProgress, print_summary, say
 from refgrad.reports.text import counted
-from refgrad.sweeps.cache import cache_folder
-from refgrad.sweeps.earlier import set_aside
-from refgrad.sweeps.fingerprints import digest
 from refgrad.sweeps.jobs import Job
 from refgrad.sweeps.mistakes import UsageError
-from refgrad.sweeps.pools import LocalPool, Pool
 from refgrad.sweeps.runner import WHOLE, Progress, Shard, check_start, run_sweep
-from refgrad.sweeps.store import locked
+from refgrad.sweeps.store.cache import cache_folder
+from refgrad.sweeps.store.earlier import set_aside
+from refgrad.sweeps.store.fingerprints import digest
+from refgrad.sweeps.store.results import locked
+from refgrad.sweeps.workers.pools import LocalPool, Pool
 
 TARGET_HELP = "an op, a family, a glob, file.py:name or package.module:name (default: every op)"
 
@@ -95,7 +95,7 @@ def _pool(options: argparse.Namespace, progress: Progress) -> Pool:
         raise UsageError("--jobs does not apply with --scheduler: the cluster has its own workers")
     if not importlib.util.find_spec("distributed"):
         raise UsageError("--scheduler needs Dask, which is refgrad's `cluster` extra")
-    from refgrad.sweeps.cluster import ClusterPool
+    from refgrad.sweeps.workers.cluster import ClusterPool
 
     return ClusterPool(options.scheduler, progress.note)
 

@@ -13,9 +13,9 @@ examples:
 import argparse
 
 from refgrad.cli.running import add_run_options, run_jobs, stay_on_the_host
-from refgrad.sweeps.config import read_config, shipped_configs
+from refgrad.sweeps.config.files import read_config, shipped_configs
+from refgrad.sweeps.config.settings import backend_named
 from refgrad.sweeps.expansion import expand
-from refgrad.sweeps.settings import backend_named
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

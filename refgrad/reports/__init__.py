@@ -5,7 +5,7 @@ from pathlib import Path
 from refgrad.reports.html import html_page
 from refgrad.reports.junit import junit_xml
 from refgrad.reports.summary import Summary
-from refgrad.sweeps.store import write_atomically
+from refgrad.sweeps.store.results import write_atomically
 
 WRITERS = {"junit.xml": junit_xml, "report.html": html_page}
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from refgrad.reports.patterns import shared_pattern
 from refgrad.reports.text import counted
-from refgrad.sweeps.patterns import shared_pattern
 from refgrad.sweeps.records import Record, Shrunk, Verdict
 from refgrad.sweeps.shrinking import volume
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from refgrad.core import Case
-from refgrad.sweeps import sizes
-from refgrad.sweeps.arguments import check_call, check_sizes
-from refgrad.sweeps.certification import Certification
-from refgrad.sweeps.config import Sweep
+from refgrad.sweeps.config import sizes
+from refgrad.sweeps.config.arguments import check_call, check_sizes
+from refgrad.sweeps.config.files import Sweep
+from refgrad.sweeps.config.settings import Settings
+from refgrad.sweeps.kinds.certification import Certification
 from refgrad.sweeps.mistakes import UsageError, located, suggestion
-from refgrad.sweeps.settings import Settings
 from refgrad.sweeps.targets import Target, find_targets
 
 MOST_CASES = 200_000

@@ -6,10 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from refgrad.sweeps.fingerprints import digest, file_digest, own_code
-from refgrad.sweeps.programs import Program
 from refgrad.sweeps.records import Outcome, Record
+from refgrad.sweeps.store.fingerprints import digest, file_digest, own_code
 from refgrad.sweeps.targets import Target
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a user's function traces to."""
+
+    digest: str = ""  # empty if it could not be traced
+    complete: bool = False  # whether the digest covers all that a verdict depends on
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from refgrad.sweeps.cache import prune
-from refgrad.sweeps.fingerprints import digest
 from refgrad.sweeps.jobs import Job, Task
 from refgrad.sweeps.mistakes import UsageError
-from refgrad.sweeps.pools import Pool
 from refgrad.sweeps.records import Place, Record, Verdict
 from refgrad.sweeps.shrinking import shrink, worth_shrinking
-from refgrad.sweeps.store import Store
+from refgrad.sweeps.store.cache import prune
+from refgrad.sweeps.store.fingerprints import digest
+from refgrad.sweeps.store.results import Store
+from refgrad.sweeps.workers.pools import Pool
 
 
 class Progress:

@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from refgrad.sweeps.pools import LocalPool
 from refgrad.sweeps.runner import run_sweep
-from refgrad.sweeps.store import locked
+from refgrad.sweeps.store.results import locked
+from refgrad.sweeps.workers.pools import LocalPool
 
 
 @pytest.fixture

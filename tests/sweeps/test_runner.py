@@ -3,13 +3,13 @@ import os
 
 import pytest
 
-from refgrad.sweeps import cache, fingerprints
-from refgrad.sweeps.config import Sweep
+from refgrad.sweeps.config.files import Sweep
+from refgrad.sweeps.config.settings import Settings
 from refgrad.sweeps.expansion import expand
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.records import Verdict
 from refgrad.sweeps.runner import Progress, Shard
-from refgrad.sweeps.settings import Settings
+from refgrad.sweeps.store import cache, fingerprints
 from refgrad.sweeps.targets import find_targets
 from tests.sweeps.scripted import Scripted
 

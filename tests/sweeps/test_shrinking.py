@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from refgrad.reports.patterns import shared_pattern
 from refgrad.reports.summary import Summary
-from refgrad.sweeps.config import read_config
+from refgrad.sweeps.config.files import read_config
 from refgrad.sweeps.expansion import expand
-from refgrad.sweeps.patterns import shared_pattern
 from refgrad.sweeps.records import Finding, Outcome
 from refgrad.sweeps.shrinking import MOST_ATTEMPTS, shrink, worth_shrinking
 from tests.sweeps.scripted import Scripted

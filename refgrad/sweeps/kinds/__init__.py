@@ -1,0 +1,1 @@
+"""The kinds of job: certifying a rule, checking another framework, and exporting vectors."""

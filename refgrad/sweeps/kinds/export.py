@@ -1,0 +1,161 @@
+"""Reference vectors: certified cases as files that need neither JAX nor refgrad to read."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors.numpy import save_file
+
+from refgrad.certifier.cases import positional
+from refgrad.certifier.tracing.program import with_pullback
+from refgrad.certifier.vectors import expectation
+from refgrad.core import Op
+from refgrad.core.dtypes import is_complex, is_inexact, needs_x64
+from refgrad.core.partition import is_array, partition
+from refgrad.sweeps.kinds.certification import Certification
+from refgrad.sweeps.mistakes import UsageError
+from refgrad.sweeps.records import Outcome, Verdict
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(Certification):
+    """Certifies a case and, if it passes, writes its tensors and its entry for the manifest."""
+
+    folder: Path
+    stablehlo: bool = False
+
+    @property
+    def stem(self) -> str:
+        assert self.target.rule
+        return f"{self.target.rule.op.name}.{self.number}.{self.dtype}"
+
+    def run(self) -> Outcome:
+        outcome = super().run()
+        if outcome.verdict is Verdict.CERTIFIED:
+            with jax.enable_x64(needs_x64(self.dtype)):
+                entry = self._write()
+            (self.folder / f"{self.stem}.json").write_text(json.dumps(entry, allow_nan=False))
+        return outcome
+
+    def _write(self) -> dict[str, Any]:
+        rule, case = self.target.rule, self.case()
+        assert rule
+        drawn = case.draw(self.dtype, self.seed)
+        given = rule.op.signature.bind(*drawn[0], **drawn[1]).arguments
+        inputs = list(_inputs(rule.op, given))
+        call, args = positional(rule.op, rule.function, *drawn)
+        arrays, rebuild = partition(args)
+        floats = [i for i, x in enumerate(arrays) if is_inexact(x)]
+
+        def on_arrays(*arrays: Any) -> Any:
+            return call(*rebuild(arrays))
+
+        expected = expectation(on_arrays, tuple(arrays), floats, self.seed)
+        results = jax.tree.leaves(jax.eval_shape(on_arrays, *arrays))
+        outputs = [i for i, y in enumerate(results) if is_inexact(y)]
+        variables = [inputs[i][0] for i in floats]
+        tensors = {
+            f"{kind}.{position}": x
+            for kind, positions, values in (
+                ("input", [position for position, _ in inputs], arrays),
+                ("cotangent", outputs, expected.cotangents),
+                ("output", outputs, expected.outputs),
+                ("gradient", variables, expected.gradients),
+                ("tolerance", variables, expected.tolerances),
+            )
+            for position, x in zip(positions, values, strict=True)
+        }
+        entry: dict[str, Any] = {
+            "op": rule.op.name,
+            "dtype": self.dtype,
+            "case": str(case),
+            "kwargs": {name: _plain(x) for name, x in given.items() if not partition(x)[0]},
+            "inputs": {f"input.{position}": name for position, name in inputs},
+            "complex": [name for name, x in tensors.items() if is_complex(x)],
+            "kink": expected.at_kink or not case.smooth,
+            "file": f"{self.stem}.safetensors",
+        }
+        save_file({name: _stored(x) for name, x in tensors.items()}, self.folder / entry["file"])
+        if self.stablehlo:
+            entry["stablehlo"] = self._write_stablehlo(on_arrays, arrays, expected.cotangents)
+        return entry
+
+    def _write_stablehlo(self, function: Any, arrays: list, cotangents: list) -> dict[str, str]:
+        def forward(*arrays: Any) -> list:
+            return jax.tree.leaves(function(*arrays))
+
+        def backward(*given: Any) -> list:
+            floats, rebuild = partition(given[: len(arrays)], is_inexact)
+            pullback = with_pullback(lambda xs, _: partition(function(*rebuild(xs)), is_inexact)[0])
+            return pullback(floats, [], list(given[len(arrays) :]))[1]
+
+        files = {}
+        for program, args in ((forward, arrays), (backward, arrays + cotangents)):
+            files[program.__name__] = name = f"{self.stem}.{program.__name__}.mlir"
+            text = jax.jit(program, keep_unused=True).lower(*args).as_text()
+            (self.folder / name).write_text(text, encoding="utf-8")
+        return files
+
+
+def _inputs(op: Op, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each array's position in the signature, as "2", or "2.0" in a list, and its parameter."""
+    for position, (name, parameter) in enumerate(op.signature.parameters.items()):
+        value = given.get(name)
+        if is_array(value):
+            yield str(position), name
+        elif isinstance(value, list | tuple):
+            spread = parameter.kind is parameter.VAR_POSITIONAL
+            for item, x in enumerate(value):
+                if is_array(x):
+                    yield str(position + item) if spread else f"{position}.{item}", name
+
+
+def _stored(x: np.ndarray) -> np.ndarray:
+    return np.stack([x.real, x.imag], -1) if is_complex(x) else np.array(x, order="C")
+
+
+def _plain(option: Any) -> Any:
+    if isinstance(option, list | tuple):
+        return [_plain(item) for item in option]
+    if isinstance(option, float) and not math.isfinite(option):
+        return str(option)
+    if isinstance(option, bool | int | float | str | None):
+        return option
+    return getattr(option, "__name__", None) or str(option)
+
+
+def listed_files(folder: Path) -> list[Path]:
+    """The files of the export that is in `folder`, its manifest first."""
+    path = folder / MANIFEST
+    if not path.exists():
+        return []
+    try:
+        cases = json.loads(path.read_bytes())["cases"]
+        names = [name for case in cases for name in _files(case)]
+    except (ValueError, LookupError, TypeError) as error:
+        raise UsageError(f"{path} is not refgrad's manifest. Export to another folder.") from error
+    return [path, *(folder / Path(name).name for name in names)]
+
+
+def publish(jobs: Sequence[Export], staging: Path, folder: Path) -> int:
+    """Replace the export in `folder` by the staged one. The manifest goes first and comes last."""
+    entries = (staging / f"{job.stem}.json" for job in jobs)
+    cases = [json.loads(entry.read_bytes()) for entry in entries if entry.exists()]
+    for path in listed_files(folder):
+        path.unlink(missing_ok=True)
+    (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "cases": cases}, indent=1) + "\n")
+    for name in [*(name for case in cases for name in _files(case)), MANIFEST]:
+        (staging / name).replace(folder / name)
+    return len(cases)
+
+
+def _files(case: dict[str, Any]) -> list[str]:
+    return [case["file"], *case.get("stablehlo", {}).values()]

@@ -1,0 +1,1 @@
+"""The processes in which jobs run, on this machine or on a cluster."""
