@@ -20,6 +20,7 @@ import numpy as np
 
 import refgrad
 from refgrad.certifier.tracing.widening import wide
+from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
 from tests.corpus.cases import CASES
@@ -28,13 +29,10 @@ ROUNDS = 3
 
 
 def on_floats(fn: Callable, args: tuple) -> tuple[Callable, list]:
-    """The peers take and return nothing but floats."""
-    floats, rebuild = partition(args, is_inexact)
-
-    def call(*xs: Any) -> list:
-        return partition(fn(*jax.tree.map(jnp.asarray, rebuild(xs))), is_inexact)[0]
-
-    return call, floats
+    """The other checkers take and return nothing but floats."""
+    call = OnArrays(lambda *args: fn(*jax.tree.map(jnp.asarray, args)), args, {})
+    function, floats, others = call.split()
+    return lambda *xs: function(xs, others), floats
 
 
 def certify(fn: Callable, args: tuple) -> str:

@@ -9,11 +9,10 @@ import numpy as np
 
 from refgrad.bench.machine import Machine
 from refgrad.bench.timing import interleaved
-from refgrad.certifier.cases import positional
 from refgrad.certifier.tracing.program import residual_bytes, with_pullback
 from refgrad.core import Case, Rule
-from refgrad.core.dtypes import is_inexact, needs_x64
-from refgrad.core.partition import partition
+from refgrad.core.calls import OnArrays
+from refgrad.core.dtypes import needs_x64
 
 OURS, AUTODIFF, TORCH = "refgrad", "autodiff", "torch"
 
@@ -52,7 +51,7 @@ def race(
     with jax.enable_x64(needs_x64(dtype)):
         args, kwargs = case.draw(dtype)
         entrants = {
-            name: _Compiled(*positional(rule.op, function, args, kwargs))
+            name: _Compiled(OnArrays(function, args, kwargs, rule.op))
             for name, function in ((OURS, rule.function), (AUTODIFF, rule.op.twin))
         }
         calls: dict[str, Callable[[], Any]] = dict(entrants)
@@ -78,16 +77,8 @@ def race(
 class _Compiled:
     """The results and all the cotangents in one program, with the cotangent as an argument."""
 
-    def __init__(self, function: Callable[..., Any], args: tuple) -> None:
-        arrays, rebuild = partition(args)
-        floats = [x for x in arrays if is_inexact(x)]
-        others = [x for x in arrays if not is_inexact(x)]
-
-        def flat(floats: list, others: list) -> list:
-            supply = {True: iter(floats), False: iter(others)}
-            result = function(*rebuild([next(supply[is_inexact(x)]) for x in arrays]))
-            return partition(result, is_inexact)[0]
-
+    def __init__(self, call: OnArrays) -> None:
+        flat, floats, others = call.split()
         rng, results = np.random.default_rng(0), jax.eval_shape(flat, floats, others)
         cotangents = [rng.standard_normal(y.shape, np.float32).astype(y.dtype) for y in results]
         self.args = jax.tree.map(jax.numpy.array, (floats, others, cotangents))

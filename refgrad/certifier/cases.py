@@ -12,26 +12,9 @@ from refgrad.certifier.certifier import certify
 from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.findings.opinions import AUTODIFF, DIFFERENCES
 from refgrad.core import Case, Op, Rule
+from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_inexact, needs_x64
-from refgrad.core.op import Role
 from refgrad.core.partition import partition
-
-
-def positional(
-    op: Op, function: Callable[..., Any], args: tuple, kwargs: dict
-) -> tuple[Callable[..., Any], tuple]:
-    """A call of `function`, which has `op`'s signature, as one on its arrays alone, by name."""
-    given = op.signature.bind(*args, **kwargs).arguments
-    names = [name for name in given if op.roles[name] is not Role.OPTION]
-
-    def call(*arrays: Any) -> Any:
-        bound = inspect.BoundArguments(op.signature, given | dict(zip(names, arrays)))  # type: ignore[arg-type]
-        return function(*bound.args, **bound.kwargs)
-
-    call.__name__ = op.name
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return call, tuple(given[name] for name in names)
 
 
 def certify_case(
@@ -47,11 +30,10 @@ def certify_case(
     """On a smooth case both oracles must agree with the rule; on others, `order` stays 1."""
     with jax.enable_x64(needs_x64(dtype)):
         drawn = case.draw(dtype, seed)
-        fn, args = positional(rule.op, rule.function, *drawn)
-        reference, _ = positional(rule.op, rule.specification, *drawn)
+        fn, reference = (OnArrays(f, *drawn, rule.op) for f in (rule.function, rule.specification))
         options: dict[str, Any] = {"checks": checks, "backend": backend, "seed": seed}
         order = order if case.smooth else 1
-        certificate = certify(fn, args, reference=reference, order=order, **options)
+        certificate = certify(fn, fn.args, reference=reference, order=order, **options)
     if certificate and case.smooth and (silent := {AUTODIFF, DIFFERENCES} - {*certificate.oracles}):
         reason = f"a smooth case needs both oracles, but {' and '.join(silent)} could not judge it."
         certificate = replace(certificate, reason=reason)
@@ -70,8 +52,8 @@ def certify_external(
     """
     with jax.enable_x64(needs_x64(dtype)):
         args, kwargs = case.draw(dtype, seed)
-        plain, arrays = positional(op, op.forward, args, kwargs)
-        foreign, _ = positional(op, vjp, args, kwargs)
+        plain, foreign = (OnArrays(f, args, kwargs, op) for f in (op.forward, vjp))
+        arrays = plain.args
         _, rebuild = partition(arrays, is_inexact)
         results, pull = foreign(*arrays)
         pull([np.ones_like(y) for y in results])

@@ -26,16 +26,3 @@ def partition(
         )
 
     return [x for x, taken in zip(leaves, mask) if taken], rebuild
-
-
-def on_arrays(
-    function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
-) -> tuple[Callable[..., Any], tuple]:
-    """The call `function(*args, **kwargs)` as a function of its arrays alone, and those arrays."""
-    arrays, rebuild = partition((args, kwargs))
-
-    def call(*arrays: Any) -> Any:
-        args, kwargs = rebuild(arrays)
-        return function(*args, **kwargs)
-
-    return call, tuple(arrays)

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import refgrad
-from refgrad.certifier.cases import positional
 from refgrad.certifier.tracing import jaxprs
+from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
 from tests.catalogue import every_rule, typical
@@ -16,8 +16,8 @@ QUICK = {"xla_backend_optimization_level": 0}
 
 def along_a_line(rule, function, case, dtype):
     """A nonlinear real function of one number, which moves all the op's operands."""
-    call, args = positional(rule.op, function, *case.draw(dtype))
-    floats, rebuild = partition(args, is_inexact)
+    call = OnArrays(function, *case.draw(dtype), rule.op)
+    floats, rebuild = partition(call.args, is_inexact)
 
     def ripple(x):
         return np.cos(np.arange(x.size, dtype=np.float32)).reshape(x.shape)
@@ -57,6 +57,6 @@ def test_every_case_transposes_and_stays_out_of_float64(rule):
 
 
 def pushed_forward(rule, case, dtype):
-    call, args = positional(rule.op, refgrad.with_jvp(rule.function), *case.draw(dtype))
-    floats, rebuild = partition(args, is_inexact)
+    call = OnArrays(refgrad.with_jvp(rule.function), *case.draw(dtype), rule.op)
+    floats, rebuild = partition(call.args, is_inexact)
     return jax.make_jaxpr(lambda xs: jax.jvp(lambda xs: call(*rebuild(xs)), (xs,), (xs,)))(floats)

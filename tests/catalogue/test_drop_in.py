@@ -9,8 +9,8 @@ import numpy as np
 import optax
 import pytest
 
+from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_inexact
-from refgrad.core.partition import on_arrays
 from refgrad.rules import CATALOGUE
 
 NAMESPACES = (
@@ -35,17 +35,17 @@ shared_rules = pytest.mark.parametrize(
 
 def accepts(function, args, kwargs):
     """Whether JAX takes this call. refgrad takes some more, such as half types in linalg."""
-    call, arrays = on_arrays(function, args, kwargs)
+    call = OnArrays(function, args, kwargs)
     try:
-        jax.jit(call).lower(*arrays)
+        jax.jit(call.flat).lower(*call.arrays)
     except Exception:
         return False
     return True
 
 
 def types(function, args, kwargs):
-    call, arrays = on_arrays(function, args, kwargs)
-    results = jax.tree.leaves(jax.eval_shape(call, *arrays))
+    call = OnArrays(function, args, kwargs)
+    results = jax.tree.leaves(jax.eval_shape(call.flat, *call.arrays))
     return [(y.shape, y.dtype, y.weak_type) for y in results]
 
 
@@ -65,8 +65,9 @@ def test_values(rule):
         def both(*args, **kwargs):
             return rule.function(*args, **kwargs), theirs(*args, **kwargs)  # noqa: B023
 
-        call, arrays = on_arrays(both, args, kwargs)
-        results = jax.jit(call, compiler_options={"xla_backend_optimization_level": 0})(*arrays)
+        call = OnArrays(both, args, kwargs)
+        quick = {"xla_backend_optimization_level": 0}
+        results = jax.jit(call.flat, compiler_options=quick)(*call.arrays)
         for got, expected in zip(*map(jax.tree.leaves, results), strict=True):
             got, expected = (np.asarray(y).astype(complex) for y in (got, expected))
             # Where JAX's formula overflows or cancels, ours is right; those are tested apart.

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from refgrad.certifier import Certifier
-from refgrad.certifier.cases import positional
 from refgrad.certifier.trial import Trial
+from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
 from tests.catalogue import every_rule, typical
@@ -52,11 +52,11 @@ def with_mutants(call, rebuild, faults):
 def test_mutants_are_killed(rule):
     dtype, alive, killed = typical(rule)[1], set(), set()
     for case in rule.op.cases_for(dtype):
-        call, args = positional(rule.op, rule.function, *case.draw(dtype))
-        floats, rebuild = partition(args, is_inexact)
+        call = OnArrays(rule.function, *case.draw(dtype), rule.op)
+        floats, rebuild = partition(call.args, is_inexact)
         names = [
             name
-            for name, arg in zip(call.__signature__.parameters, args)
+            for name, arg in zip(call.__signature__.parameters, call.args)
             for x in jax.tree.leaves(arg)
             if is_inexact(x)
         ]

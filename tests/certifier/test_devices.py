@@ -9,8 +9,8 @@ from jax import lax
 
 import refgrad
 from refgrad.certifier import supports
-from refgrad.certifier.cases import positional
 from refgrad.certifier.tracing import devices
+from refgrad.core.calls import OnArrays
 from refgrad.core.walker import Walker, equations
 from refgrad.rules import CATALOGUE
 from tests.corpus.cases import normal, rule
@@ -104,16 +104,16 @@ def test_precision_must_reach_the_backward_pass(platform):
 )
 def test_catalogue_rules_pass(name, platform):
     op = CATALOGUE[name].op
-    fn, args = positional(op, CATALOGUE[name].function, *op.cases[0].draw())
-    refgrad.assert_certified(emulated(fn, platform), args)
+    fn = OnArrays(CATALOGUE[name].function, *op.cases[0].draw(), op)
+    refgrad.assert_certified(emulated(fn, platform), fn.args)
 
 
 @pytest.mark.parametrize("name", [n for n, r in CATALOGUE.items() if "precision" in r.op.roles])
 def test_catalogue_rules_pass_precision_on(name):
     op = CATALOGUE[name].op
     args, kwargs = op.cases[0].draw()
-    fn, args = positional(op, CATALOGUE[name].function, args, kwargs | {"precision": HIGHEST})
-    jaxpr = jax.make_jaxpr(lambda *args: jax.vjp(fn, *args)[1](fn(*args)))(*args)
+    fn = OnArrays(CATALOGUE[name].function, args, kwargs | {"precision": HIGHEST}, op)
+    jaxpr = jax.make_jaxpr(lambda *args: jax.vjp(fn, *args)[1](fn(*args)))(*fn.args)
     contractions = [e for e in equations(jaxpr) if e.primitive.name in CONTRACTIONS]
     assert all(eqn.params["precision"] == (HIGHEST, HIGHEST) for eqn in contractions)
 

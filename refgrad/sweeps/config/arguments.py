@@ -1,6 +1,5 @@
 """Turns a config's `args` and `kwargs` into a `Case`."""
 
-import contextlib
 import inspect
 import itertools
 import math
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from refgrad.core import INEXACT, MASK, REALS, Case, Domain, Op, between
+from refgrad.core.calls import signature_of
 from refgrad.core.cases import Input
 from refgrad.sweeps.config.settings import DOMAINS, INTEGERS, Argument
 from refgrad.sweeps.mistakes import UsageError
@@ -53,10 +53,7 @@ def with_options(case: Case, kwargs: Mapping[str, Argument], op: Op) -> Case:
 
 def check_call(function: Any, case: Case) -> None:
     """Raise `UsageError` unless the function's signature takes the case."""
-    signature = None
-    with contextlib.suppress(TypeError, ValueError):  # a function of an extension may have none
-        signature = inspect.signature(function)
-    if signature:
+    if signature := signature_of(function):
         _bind(signature, case.args, case.kwargs)
 
 

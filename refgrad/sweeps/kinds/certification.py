@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from refgrad import certifier
-from refgrad.certifier.cases import positional
 from refgrad.core import Case, Rule
+from refgrad.core.calls import OnArrays
 from refgrad.core.cases import Input, Size
 from refgrad.core.dtypes import is_inexact, needs_x64
 from refgrad.core.partition import partition
@@ -29,12 +29,11 @@ from refgrad.sweeps.targets import Target
 class _Call:
     """A case as the certifier sees it."""
 
-    function: Callable[..., Any]
-    args: tuple
+    function: OnArrays
     argnums: Sequence[int]
     x64: bool
-    aids: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    forwards: Sequence[Callable[..., Any]] = ()  # the op's, if the function is its rule
+    aids: Mapping[str, OnArrays] = field(default_factory=dict)
+    forwards: Sequence[OnArrays] = ()  # the op's, if the function is its rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +103,7 @@ class Certification(Job):
         call = self._call()
         with jax.enable_x64(call.x64), jax.default_device(certifier.device_for(self.backend)):
             functions = [call.function, *call.aids.values()]
-            found = traced(functions, call.args, call.argnums, call.forwards)
+            found = traced(functions, call.argnums, call.forwards)
         strictness = self.case().smooth, bool(self._own_rule)
         # Further checks and orders transform the function in ways that were not traced.
         complete = found.complete and self.order == 1 and not self.checks
@@ -130,24 +129,27 @@ class Certification(Job):
         call = self._call()
         options |= {"argnums": call.argnums, **call.aids}
         with jax.enable_x64(call.x64):
-            return certifier.certify(call.function, call.args, **options)
+            return certifier.certify(call.function, call.function.args, **options)
 
     def _call(self) -> _Call:
-        args, kwargs = self.case().draw(self.dtype, self.seed)
+        drawn = self.case().draw(self.dtype, self.seed)
         if rule := self._own_rule:
-            function, operands = positional(rule.op, rule.function, args, kwargs)
-            forward, _ = positional(rule.op, rule.specification, args, kwargs)
-            every = range(len(operands))
-            return _Call(function, operands, every, needs_x64(self.dtype), forwards=[forward])
-        arrays = (*args, *(x for x in kwargs.values() if _floats(x)))
-        dtypes = {x.dtype for x in partition((args, kwargs))[0]}
+            ours, plain = (
+                OnArrays(f, *drawn, rule.op) for f in (rule.function, rule.specification)
+            )
+            return _Call(ours, range(len(ours.args)), needs_x64(self.dtype), forwards=[plain])
+        function = OnArrays(self.target.function, *drawn)
+        floats = [i for i, x in enumerate(function.args) if partition(x, is_inexact)[0]]
+        dtypes = {x.dtype for x in partition(drawn)[0]}
         wide = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
+        aids = {role: target.function for role, target in self._aids.items()}
+        if rule := self.target.rule:  # its kernel is no oracle for itself
+            aids.setdefault("reference", rule.specification)
         return _Call(
-            _by_position(self.target.function, len(args), kwargs),
-            arrays,
-            self.argnums or [i for i, x in enumerate(arrays) if _floats(x)],
+            function,
+            self.argnums or floats,
             wide or jax.config.jax_enable_x64,
-            {role: _by_position(t.function, len(args), kwargs) for role, t in self._aids.items()},
+            {role: OnArrays(aid, *drawn) for role, aid in aids.items()},
         )
 
     @property
@@ -176,23 +178,6 @@ class Certification(Job):
         choices = [*((role, target.name) for role, target in self._aids.items()), *self._choices()]
         words = [f"{self.target.name}({call})", self.dtype, *(f"{k}={v}" for k, v in choices)]
         return " ".join(words + [f"case={self.number}"] * self.namesake)
-
-
-def _floats(tree: Any) -> list[Any]:
-    return partition(tree, is_inexact)[0]
-
-
-def _by_position(function: Callable[..., Any], count: int, kwargs: dict) -> Callable[..., Any]:
-    """`function` with its keywords bound, but for float arrays, which follow its `count` others."""
-    names = [name for name, x in kwargs.items() if _floats(x)]
-
-    def call(*args: Any) -> Any:
-        return function(*args[:count], **kwargs | dict(zip(names, args[count:])))
-
-    if not names:
-        call.__wrapped__ = function  # type: ignore[attr-defined]  # for its parameters' names
-    call.__name__ = getattr(function, "__name__", type(function).__name__)
-    return call
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from refgrad.certifier.cases import positional
 from refgrad.certifier.tracing.program import with_pullback
 from refgrad.certifier.vectors import expectation
 from refgrad.core import Op
+from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_complex, is_inexact, needs_x64
 from refgrad.core.partition import is_array, partition
 from refgrad.sweeps.kinds.certification import Certification
@@ -51,15 +51,11 @@ class Export(Certification):
         drawn = case.draw(self.dtype, self.seed)
         given = rule.op.signature.bind(*drawn[0], **drawn[1]).arguments
         inputs = list(_inputs(rule.op, given))
-        call, args = positional(rule.op, rule.function, *drawn)
-        arrays, rebuild = partition(args)
+        call = OnArrays(rule.function, *drawn, rule.op)
+        arrays = call.arrays
         floats = [i for i, x in enumerate(arrays) if is_inexact(x)]
-
-        def on_arrays(*arrays: Any) -> Any:
-            return call(*rebuild(arrays))
-
-        expected = expectation(on_arrays, tuple(arrays), floats, self.seed)
-        results = jax.tree.leaves(jax.eval_shape(on_arrays, *arrays))
+        expected = expectation(call.flat, tuple(arrays), floats, self.seed)
+        results = jax.tree.leaves(jax.eval_shape(call.flat, *arrays))
         outputs = [i for i, y in enumerate(results) if is_inexact(y)]
         variables = [inputs[i][0] for i in floats]
         tensors = {
@@ -85,7 +81,7 @@ class Export(Certification):
         }
         save_file({name: _stored(x) for name, x in tensors.items()}, self.folder / entry["file"])
         if self.stablehlo:
-            entry["stablehlo"] = self._write_stablehlo(on_arrays, arrays, expected.cotangents)
+            entry["stablehlo"] = self._write_stablehlo(call.flat, arrays, expected.cotangents)
         return entry
 
     def _write_stablehlo(self, function: Any, arrays: list, cotangents: list) -> dict[str, str]:

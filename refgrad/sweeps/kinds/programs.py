@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,11 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from refgrad.certifier.tracing.jaxprs import is_jaxs_own
-from refgrad.core.dtypes import is_inexact
-from refgrad.core.partition import is_array, partition
+from refgrad.certifier.tracing.program import with_pullback
+from refgrad.core.calls import OnArrays
+from refgrad.core.partition import is_array
 from refgrad.sweeps.jobs import Program
 from refgrad.sweeps.store.fingerprints import digest, settings
-
-Function = Callable[..., Any]
 
 # JAX's own primitives that run code which the program does not show.
 CALLS_OUT = re.compile("callback|debug_print|ffi_call|call_exported|custom_partitioning|hi_prim")
@@ -29,15 +28,13 @@ ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def traced(
-    functions: Sequence[Function],
-    args: tuple,
-    argnums: Sequence[int],
-    undifferentiated: Sequence[Function] = (),
+    calls: Sequence[OnArrays], argnums: Sequence[int], undifferentiated: Sequence[OnArrays] = ()
 ) -> Program:
-    """The functions and their pullbacks, with these arguments and JAX's settings."""
+    """The calls, which share their arguments, and their pullbacks, with JAX's settings."""
+    args = calls[0].args
     try:
-        stages = [stage for f in functions for stage in _stages(f, args, argnums)]
-        stages += [next(_stages(f, args, argnums)) for f in undifferentiated]
+        stages = [stage for call in calls for stage in _stages(call, argnums)]
+        stages += [next(_stages(call, argnums)) for call in undifferentiated]
         # Only the jaxpr marks rules and stopped gradients, and only StableHLO has index maps.
         printed = [ADDRESS.sub("", str(stage.jaxpr)) for stage in stages]
         lowered = [stage.lower().as_text() for stage in stages]
@@ -47,10 +44,10 @@ def traced(
         return Program()
     options = sorted(jax.config.values.items()), settings()
     inputs = jax.tree.map(lambda x: _contents(x) if is_array(x) else x, args)
-    calls = [target for text in lowered for target in CUSTOM_CALL.findall(text)]
+    targets = [target for text in lowered for target in CUSTOM_CALL.findall(text)]
     hidden = (
         any(_hides_code(eqn) for jaxpr in jaxprs for eqn in jaxpr.eqns)
-        or not all(map(SELF_CONTAINED.fullmatch, calls))
+        or not all(map(SELF_CONTAINED.fullmatch, targets))
         # The certifier may differentiate a Python number, which here is a constant.
         or any(isinstance(x, float | complex) for i in argnums for x in jax.tree.leaves(args[i]))
     )
@@ -58,24 +55,13 @@ def traced(
     return Program(digest(printed, lowered, constants, described), complete=not hidden)
 
 
-def _stages(function: Function, args: tuple, argnums: Sequence[int]) -> Iterator[jax.stages.Traced]:
+def _stages(call: OnArrays, argnums: Sequence[int]) -> Iterator[jax.stages.Traced]:
     """The function, and then its pullback."""
-    arrays, rebuild = partition(args)
-    chosen = [i in argnums for i, argument in enumerate(args) for _ in partition(argument)[0]]
-    variables = {i: x for i, x in enumerate(arrays) if chosen[i] and is_inexact(x)}
-
-    def forward(variables: dict[int, Any], arrays: list) -> list:
-        result = function(*rebuild([variables.get(i, x) for i, x in enumerate(arrays)]))
-        return partition(result, is_inexact)[0]
-
-    def pullback(variables: dict[int, Any], arrays: list, cotangents: list) -> tuple:
-        results, pull = jax.vjp(lambda xs: forward(xs, arrays), variables)
-        return results, pull(cotangents)
-
-    primal = jax.jit(forward).trace(variables, arrays)
+    forward, variables, constants = call.split(argnums)
+    primal = jax.jit(forward).trace(variables, constants)
     yield primal
     cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.out_info]
-    yield jax.jit(pullback).trace(variables, arrays, cotangents)
+    yield jax.jit(with_pullback(forward)).trace(variables, constants, cotangents)
 
 
 def _nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
