@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from refgrad.core import Rule
 from refgrad.sweeps.records import Outcome, Record
 from refgrad.sweeps.store.fingerprints import digest, file_digest, own_code
 from refgrad.sweeps.targets import Target
@@ -64,7 +65,7 @@ class Job(ABC):
         rule = None if self.files else self.target.rule
         if rule is None:
             return digest(own_code(), [file_digest(file) for file in self.files])
-        return own_code(rule.op.forward.__module__, rule.backward.__module__)
+        return own_code(*modules_of(rule))
 
     def program(self) -> Program:
         """What a job with `files` would run now. Unless it is complete, no later run reuses it."""
@@ -80,6 +81,14 @@ class Job(ABC):
             sizes=dict(self.sizes),
             **(dict(outcome) | more),
         )
+
+
+def modules_of(rule: Rule) -> tuple[str, ...]:
+    """The modules whose imports reach all that a rule of the catalogue runs.
+
+    Its backward pass may lie in a kernel's file, which does not import the family that declares it.
+    """
+    return rule.op.forward.__module__, f"refgrad.rules.{rule.op.family}", rule.backward.__module__
 
 
 class Task(NamedTuple):

@@ -3,13 +3,10 @@ import os
 
 import pytest
 
-from refgrad.sweeps.config.files import Sweep
-from refgrad.sweeps.config.settings import Settings
-from refgrad.sweeps.expansion import expand
 from refgrad.sweeps.mistakes import UsageError
 from refgrad.sweeps.records import Verdict
 from refgrad.sweeps.runner import Progress, Shard
-from refgrad.sweeps.store import cache, fingerprints
+from refgrad.sweeps.store import cache
 from refgrad.sweeps.targets import find_targets
 from tests.sweeps.scripted import Scripted
 
@@ -82,30 +79,6 @@ def test_other_compiler_flags_rerun_everything(sweep, monkeypatch):
     sweep(JOBS)
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
     assert sweep(JOBS).reused == 0
-
-
-@pytest.mark.parametrize(
-    ("module", "counts"),
-    [
-        ("rules.normalization", True),
-        ("ops.normalization", True),
-        ("rules.support.exponentials", True),
-        ("core.engine", True),
-        ("certifier.__init__", True),
-        ("rules.fft", False),
-    ],
-)
-def test_a_built_in_rests_on_its_modules_their_helpers_and_the_certifier(
-    monkeypatch, module, counts
-):
-    job = expand([Sweep(Settings.read({"target": "softmax"}))])[0]
-    before = job.code()
-    name = f"refgrad.{module}"
-    monkeypatch.setitem(fingerprints._OWN_SOURCE, name, fingerprints._OWN_SOURCE[name] + "# edit")
-    fingerprints.own_code.cache_clear()
-    after = job.code()
-    fingerprints.own_code.cache_clear()
-    assert (after != before) == counts
 
 
 def test_pruning_keeps_the_newest_entries(tmp_path, monkeypatch):

@@ -27,6 +27,10 @@ def digest(*parts: Any) -> str:
 @functools.cache
 def own_code(*modules: str) -> str:
     """A digest of refgrad's source. Given catalogue modules, it omits those they never use."""
+    return digest([(name, _OWN_SOURCE[name]) for name in sorted(covered(*modules))])
+
+
+def covered(*modules: str) -> set[str]:
     used = {name for name in _OWN_SOURCE if not (modules and name.startswith(_CATALOGUE))}
     waiting = list(modules)
     while waiting:
@@ -34,7 +38,8 @@ def own_code(*modules: str) -> str:
         for found in {name, f"{name}.__init__"} & _OWN_SOURCE.keys() - used:
             used.add(found)
             waiting += _imports(found)
-    return digest([(name, _OWN_SOURCE[name]) for name in sorted(used)])
+    # A package runs before any module in it, though nothing imports it by name.
+    return used | {name for name in _OWN_SOURCE if name.endswith(".__init__")}
 
 
 @functools.cache
