@@ -1,5 +1,6 @@
 """Hand-written gradient rules for JAX, and a certifier for anyone's."""
 
+from refgrad import _startup as _startup
 from refgrad.certifier import Certificate as Certificate
 from refgrad.certifier import Certifier as Certifier
 from refgrad.certifier import Finding as Finding

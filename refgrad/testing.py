@@ -16,7 +16,7 @@ import sys
 import traceback
 import types
 import unittest
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +24,14 @@ import jax
 from absl import app, flags
 from absl.testing import absltest
 
+from refgrad.reports.summary import Summary
 from refgrad.reports.text import visible
 from refgrad.sweeps.config.files import Sweep, read_config
 from refgrad.sweeps.config.settings import Settings
 from refgrad.sweeps.expansion import expand
 from refgrad.sweeps.jobs import Job, Task
 from refgrad.sweeps.mistakes import UsageError
-from refgrad.sweeps.records import Outcome, Verdict
+from refgrad.sweeps.records import Outcome, Record, Verdict
 from refgrad.sweeps.store.fingerprints import digest
 from refgrad.sweeps.targets import Target
 from refgrad.sweeps.workers.pools import LocalPool, Pool
@@ -115,6 +116,17 @@ def _test_class(cases: Sequence[SweepCase]) -> type[absltest.TestCase]:
     return type("Gradients", (absltest.TestCase,), dict(map(method, cases)))
 
 
+class _RecordingPool(LocalPool):
+    def __init__(self, first_device: int) -> None:
+        super().__init__(1, first_device)
+        self.records: list[Record] = []
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
+        for record in super().run(tasks):
+            self.records.append(record)
+            yield record
+
+
 def main() -> None:
     """Run a config under absltest, in a worker process with the accelerator of this shard."""
     parser = argparse.ArgumentParser(
@@ -127,7 +139,7 @@ def main() -> None:
     options, sys.argv[1:] = parser.parse_known_args()
     jax.config.update("jax_platforms", "cpu")  # the accelerator is the worker's
     shard = int(os.environ.get("TEST_SHARD_INDEX", "0"))
-    with contextlib.closing(LocalPool(1, first_device=shard)) as pool:
+    with contextlib.closing(_RecordingPool(first_device=shard)) as pool:
         try:
             app.define_help_flags()
             flags.FLAGS(sys.argv)  # absltest would exit with 1 at a wrong option
@@ -141,7 +153,12 @@ def main() -> None:
             parser.exit(2, visible(traceback.format_exc()))
         module = types.ModuleType("sweep")
         vars(module)["Gradients"] = _test_class([SweepCase(job, pool) for job in jobs])
-        absltest.main(module=module)
+        try:
+            absltest.main(module=module)
+        except SystemExit as stop:  # with 1, whether a case was refuted or could not be judged
+            sys.exit((Summary(pool.records).status or 2) if stop.code else 0)
+        except Exception:
+            parser.exit(2, visible(traceback.format_exc()))
 
 
 if __name__ == "__main__":

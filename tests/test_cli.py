@@ -270,3 +270,29 @@ def test_help_has_examples(refgrad, command):
     status, out, _ = refgrad(f"{command} --help")
     assert status == 0
     assert f"examples:\n  refgrad {command}" in out
+
+
+@pytest.mark.parametrize(
+    ("program", "status"),
+    [
+        ("-m refgrad list", 2),
+        ("-u -mrefgrad list", 2),
+        ("-m refgrad.testing smoke", 2),
+        ("bin/refgrad list", 2),
+        ("bin/other refgrad", 1),
+    ],
+)
+def test_a_command_that_cannot_import_jax_is_status_2(program, status):
+    Path("bin").mkdir()
+    for script in ("refgrad", "other"):
+        Path("bin", script).write_text("from refgrad.cli import main")
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_ENABLE_X64": "perhaps"}
+    command = [sys.executable, *program.split()]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == status and "perhaps" in done.stderr
+
+
+def test_a_kernel_is_compared_with_its_op_even_in_one_argument(refgrad):
+    kernel = "refgrad.rule(plain, forward=lambda x: (3 * x * x, None))(lambda g, x: 6 * g * x)"
+    Path("kernels.py").write_text(f"{KERNELS}\ntripled = {kernel}")
+    assert refgrad("certify kernels.py:tripled --argnum 0 --dtype f32")[0] == 1

@@ -105,3 +105,14 @@ def test_the_entry_point_refuses_a_missing_backend(config):
     result = entry_point(config, "--backend", "tpu", JAX_PLATFORMS="cpu")
     assert result.returncode == 2
     assert "tpu" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(("body", "status"), [("square(x)", 1), ("1 / 0", 3)])
+def test_the_entry_point_tells_a_refutation_from_an_error(config, body, status):
+    config.with_name("mine.py").write_text(f"from {__name__} import square\nf = lambda x: {body}")
+    config.write_text('target = "mine.py:f"\nargs = ["3"]\ndtypes = "f32"')
+    assert entry_point(config).returncode == status
+
+
+def test_the_entry_point_gives_status_2_if_it_cannot_write_its_xml(config):
+    assert entry_point(config, XML_OUTPUT_FILE=config / "out.xml").returncode == 2
