@@ -1,6 +1,5 @@
 """Certifies a function on a case of an op. It takes the same path as any user's function."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from refgrad.certifier.certifier import certify
 from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.findings.opinions import AUTODIFF, DIFFERENCES
-from refgrad.core import Case, Op, Rule
+from refgrad.core import Case, Rule
 from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_inexact, needs_x64
 from refgrad.core.partition import partition
@@ -42,20 +41,19 @@ def certify_case(
 
 
 def certify_external(
-    op: Op, case: Case, dtype: str, vjp: Callable[..., tuple[Any, Callable]], *, seed: int = 0
+    rule: Rule, case: Case, dtype: str, vjp: Callable[..., tuple[Any, Callable]], *, seed: int = 0
 ) -> Certificate:
-    """Checks the values and gradients of another framework against the op's plain forward.
+    """Checks the values and gradients of another framework against the op's specification.
 
     `vjp` takes the op's arguments, with NumPy arrays. It returns a list of the float results, and
     a function from a list of their cotangents to a list of the gradients of the float arrays among
     the arguments, in order. Whatever either of them raises on a first call is passed on.
     """
     with jax.enable_x64(needs_x64(dtype)):
-        args, kwargs = case.draw(dtype, seed)
-        plain, foreign = (OnArrays(f, args, kwargs, op) for f in (op.forward, vjp))
-        arrays = plain.args
-        _, rebuild = partition(arrays, is_inexact)
-        results, pull = foreign(*arrays)
+        drawn = case.draw(dtype, seed)
+        plain, foreign = (OnArrays(f, *drawn, rule.op) for f in (rule.specification, vjp))
+        _, rebuild = partition(plain.args, is_inexact)
+        results, pull = foreign(*plain.args)
         pull([np.ones_like(y) for y in results])
 
         def run(floats: list) -> tuple[list, Callable]:
@@ -67,15 +65,17 @@ def certify_external(
             lambda floats, gs: (list(run(floats)[1]([np.array(g) for g in gs])),),
         )
 
-        def fn(*current: Any) -> list:
-            return wrapped(
-                [x for x, was in zip(*map(jax.tree.leaves, (current, arrays))) if is_inexact(was)]
-            )
+        def floats_of(args: tuple) -> list:
+            """Those that were drawn as float arrays, and not a Python number that JAX made one."""
+            leaves = zip(*map(jax.tree.leaves, (args, plain.args)))
+            return [x for x, as_drawn in leaves if is_inexact(as_drawn)]
 
-        def reference(*current: Any) -> list:
-            leaves = zip(*map(jax.tree.leaves, (current, arrays)))
-            return plain(*rebuild([x for x, was in leaves if is_inexact(was)]))
+        def fn(*args: Any) -> list:
+            return wrapped(floats_of(args))
 
-        fn.__name__, fn.__signature__ = op.name, inspect.signature(plain)  # type: ignore[attr-defined]
-        certificate = certify(fn, arrays, reference=reference, seed=seed)
-    return replace(certificate, subject=f"{op.name}({case}) in {dtype}")
+        def reference(*args: Any) -> list:
+            return plain(*rebuild(floats_of(args)))
+
+        fn.__name__, fn.__signature__ = plain.__name__, plain.__signature__  # type: ignore[attr-defined]
+        certificate = certify(fn, plain.args, reference=reference, seed=seed)
+    return replace(certificate, subject=f"{rule.op.name}({case}) in {dtype}")

@@ -27,20 +27,33 @@ class Expectation:
     at_kink: bool
 
 
-def expectation(fn: Callable[..., Any], args: tuple, argnums: list[int], seed: int) -> Expectation:
-    """For a function that is certified at `args` with this seed."""
+def expectation(
+    specification: Callable[..., Any],
+    args: tuple,
+    seed: int,
+    convention: Callable[..., Any] | None = None,
+) -> Expectation:
+    """The specification's value and gradient. A gradient is NaN where no oracle could find it.
+
+    `convention` is a function that is certified against it here, and chooses among subgradients.
+    """
     with np.errstate(all="ignore"):
-        trial = Trial(Doubles(Subject(fn, args, argnums=argnums, backend="cpu")), args, seed)
+        reference = specification if convention else None
+        subject = Subject(convention or specification, args, reference=reference, backend="cpu")
+        trial = Trial(Doubles(subject), args, seed)
         turn = Turn(trial, trial.cotangents)
         truth = autodiff.consult(turn, thorough=True)
         expected, tolerance = np.array(truth.expected), np.zeros(trial.inputs.size)
         for leaf in trial.inputs:
             rows, blind = expected[:, leaf.span], truth.blind[leaf.span]
             if blind.any():
-                rows[:, blind] = by_differences.judge(turn, leaf, blind, "").expected[:, blind]
-            # Where only directions were differenced, the formula is what they vouched for.
-            np.copyto(rows, turn.claim[:, leaf.span], where=np.isnan(rows))
-            tolerance[leaf.span] = _tolerance(turn, leaf, rows, truth.kinked(leaf))
+                ruling = by_differences.judge(turn, leaf, blind, "")
+                rows[:, blind] = ruling.expected[:, blind]
+                tolerance[leaf.span] = np.where(blind & np.isfinite(ruling.blur), ruling.blur, 0)
+                if convention or not (ruling.wrong.any() or np.any(ruling.undecided)):
+                    # Where only directions were differenced, the formula is what they vouched for.
+                    np.copyto(rows, turn.claim[:, leaf.span], where=np.isnan(rows))
+            tolerance[leaf.span] += _rounding(turn, leaf, rows, truth.kinked(leaf))
     return Expectation(
         trial.cotangent_arrays(trial.cotangents[0]),
         trial.outputs.widened(trial.true_values()),
@@ -50,10 +63,12 @@ def expectation(fn: Callable[..., Any], args: tuple, argnums: list[int], seed: i
     )
 
 
-def _tolerance(turn: Turn, leaf: Leaf, expected: Vectors, kinked: Vector) -> Vector:
-    """The error that another sound rule might make, given that this one is certified."""
+def _rounding(turn: Turn, leaf: Leaf, expected: Vectors, kinked: Vector) -> Vector:
+    """The error that a sound rule might make, by what the dtypes do to this function."""
     own, top = scale_of(expected), largest(expected)
     basic = tol.ULPS * turn.trial.coarsest(leaf) * own + tol.negligible(leaf.eps, own, top)
-    simulated = np.where(kinked, 0, np.minimum(turn.autodiff_error[leaf.span], tol.GROSS * top))
-    error = distance(turn.got[:, leaf.span], expected, leaf.limit)
-    return np.maximum(basic + simulated + tol.floor(leaf.dtype), error)
+    simulated = np.where(kinked, 0, turn.autodiff_error[leaf.span])
+    # Long sums and library routines round more often than the simulation counts.
+    actual = tol.ULPS * np.nan_to_num(distance(turn.got[:, leaf.span], expected), posinf=0)
+    lost = np.minimum(np.maximum(simulated, actual), tol.GROSS * top)
+    return basic + lost + tol.floor(leaf.dtype)

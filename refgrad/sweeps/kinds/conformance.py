@@ -75,8 +75,11 @@ class Conformance(Certification):
         return Program()  # another framework's code cannot be traced
 
     def _certificate(self) -> certifier.Certificate:
-        op, vjp = CATALOGUE[self.target.name].op, read_adapter(self.adapter)[self.target.name]
-        return certifier.certify_external(op, self.case(), self.dtype, strict(vjp), seed=self.seed)
+        rule, vjp = (
+            CATALOGUE[self.target.name],
+            strict(read_adapter(self.adapter)[self.target.name]),
+        )
+        return certifier.certify_external(rule, self.case(), self.dtype, vjp, seed=self.seed)
 
     def _title(self, call: str) -> str:
         return f"{super()._title(call)} via {self.adapter.stem}"

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from refgrad.certifier.tracing.program import with_pullback
-from refgrad.certifier.vectors import expectation
+from refgrad.certifier.vectors import Expectation, expectation
 from refgrad.core import Op
 from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_complex, is_inexact, needs_x64
@@ -39,25 +39,38 @@ class Export(Certification):
 
     def run(self) -> Outcome:
         outcome = super().run()
-        if outcome.verdict is Verdict.CERTIFIED:
-            with jax.enable_x64(needs_x64(self.dtype)):
-                entry = self._write()
-            (self.folder / f"{self.stem}.json").write_text(json.dumps(entry, allow_nan=False))
+        if outcome.verdict is Verdict.CERTIFIED and not self.write():
+            reason = "neither oracle finds the whole gradient of the op's own forward"
+            return Outcome(verdict=Verdict.UNSUPPORTED, reason=reason)
         return outcome
 
-    def _write(self) -> dict[str, Any]:
+    def write(self) -> bool:
+        """The specification's numbers, if it has them. The rule runs only at a marked kink."""
         rule, case = self.target.rule, self.case()
         assert rule
-        drawn = case.draw(self.dtype, self.seed)
-        given = rule.op.signature.bind(*drawn[0], **drawn[1]).arguments
-        inputs = list(_inputs(rule.op, given))
-        call = OnArrays(rule.function, *drawn, rule.op)
-        arrays = call.arrays
-        floats = [i for i, x in enumerate(arrays) if is_inexact(x)]
-        expected = expectation(call.flat, tuple(arrays), floats, self.seed)
+        with jax.enable_x64(needs_x64(self.dtype)):
+            drawn = case.draw(self.dtype, self.seed)
+            plain = OnArrays(rule.specification, *drawn, rule.op)
+            ruled = None if case.smooth else OnArrays(rule.function, *drawn, rule.op)
+            expected = expectation(plain.flat, (*plain.arrays,), self.seed, ruled and ruled.flat)
+            if case.smooth and any(np.isnan(x).any() for x in expected.gradients):
+                return False
+            entry = self._write_tensors(rule.op, drawn, plain, expected)
+            if self.stablehlo:
+                entry["stablehlo"] = self._write_stablehlo(plain, ruled or plain, expected)
+        (self.folder / f"{self.stem}.json").write_text(json.dumps(entry, allow_nan=False))
+        return True
+
+    def _write_tensors(
+        self, op: Op, drawn: tuple, call: OnArrays, expected: Expectation
+    ) -> dict[str, Any]:
+        """Returns the manifest's entry."""
+        case, arrays = self.case(), call.arrays
+        given = op.signature.bind(*drawn[0], **drawn[1]).arguments
+        inputs = list(_inputs(op, given))
         results = jax.tree.leaves(jax.eval_shape(call.flat, *arrays))
         outputs = [i for i, y in enumerate(results) if is_inexact(y)]
-        variables = [inputs[i][0] for i in floats]
+        variables = [position for (position, _), x in zip(inputs, arrays) if is_inexact(x)]
         tensors = {
             f"{kind}.{position}": x
             for kind, positions, values in (
@@ -70,7 +83,7 @@ class Export(Certification):
             for position, x in zip(positions, values, strict=True)
         }
         entry: dict[str, Any] = {
-            "op": rule.op.name,
+            "op": op.name,
             "dtype": self.dtype,
             "case": str(case),
             "kwargs": {name: _plain(x) for name, x in given.items() if not partition(x)[0]},
@@ -80,21 +93,23 @@ class Export(Certification):
             "file": f"{self.stem}.safetensors",
         }
         save_file({name: _stored(x) for name, x in tensors.items()}, self.folder / entry["file"])
-        if self.stablehlo:
-            entry["stablehlo"] = self._write_stablehlo(call.flat, arrays, expected.cotangents)
         return entry
 
-    def _write_stablehlo(self, function: Any, arrays: list, cotangents: list) -> dict[str, str]:
+    def _write_stablehlo(
+        self, plain: OnArrays, differentiated: OnArrays, expected: Expectation
+    ) -> dict[str, str]:
+        arrays, pullback = plain.arrays, with_pullback(differentiated.split()[0])
+
         def forward(*arrays: Any) -> list:
-            return jax.tree.leaves(function(*arrays))
+            return jax.tree.leaves(plain.flat(*arrays))
 
         def backward(*given: Any) -> list:
-            floats, rebuild = partition(given[: len(arrays)], is_inexact)
-            pullback = with_pullback(lambda xs, _: partition(function(*rebuild(xs)), is_inexact)[0])
-            return pullback(floats, [], list(given[len(arrays) :]))[1]
+            inputs, cotangents = given[: len(arrays)], list(given[len(arrays) :])
+            constants = [x for x in inputs if not is_inexact(x)]
+            return pullback(list(filter(is_inexact, inputs)), constants, cotangents)[1]
 
         files = {}
-        for program, args in ((forward, arrays), (backward, arrays + cotangents)):
+        for program, args in ((forward, arrays), (backward, arrays + expected.cotangents)):
             files[program.__name__] = name = f"{self.stem}.{program.__name__}.mlir"
             text = jax.jit(program, keep_unused=True).lower(*args).as_text()
             (self.folder / name).write_text(text, encoding="utf-8")

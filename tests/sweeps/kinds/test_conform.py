@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import refgrad
+from refgrad.certifier import certify_external
 from refgrad.cli import main
+from refgrad.core import REALS, case
 
 ADAPTER = """
 import numpy as np
@@ -108,3 +111,14 @@ def test_the_example_adapters_certify_an_ordinary_convolution(framework):
     command = [sys.executable, "-m", "refgrad", "conform", adapter, "conv", "--case=1", "--jobs=1"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=adapter.parents[2])
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "certified"), (3, "refuted")])
+def test_a_framework_is_judged_by_the_specification_and_not_by_a_faulty_kernel(factor, verdict):
+    square = refgrad.op(cases=[case(REALS("n"))])(lambda x: x * x)
+    tripled = refgrad.rule(square, forward=lambda x: (3 * x * x, None))(lambda g, x: 6 * g * x)
+
+    def vjp(x):
+        return [factor * x * x], lambda gs: [factor * 2 * x * gs[0]]
+
+    assert certify_external(tripled.rule, square.cases[0], "float32", vjp).verdict == verdict

@@ -1,4 +1,4 @@
-"""Vectors are read here with NumPy and safetensors alone, and checked against closed forms."""
+"""Vectors are read with NumPy and safetensors alone, and checked against closed forms."""
 
 import json
 import signal
@@ -7,9 +7,15 @@ import sys
 import time
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+
+import refgrad
+from refgrad import core
+from refgrad.sweeps.kinds.export import Export
+from refgrad.sweeps.targets import Target
 
 SAMPLE = Path(__file__).parents[2] / "data/vectors-format-1"
 OPS = ["unary.tanh", "add", "unary.abs", "concatenate"]
@@ -115,3 +121,74 @@ def test_another_programs_manifest_is_left_alone(tmp_path):
     (tmp_path / "manifest.json").write_text('{"name": "my app"}')
     assert subprocess.run(command(tmp_path, "add")).returncode == 2
     assert contents(tmp_path) == {"manifest.json": b'{"name": "my app"}'}
+
+
+def export_of(function, folder, dtype="float32"):
+    folder.mkdir(exist_ok=True)
+    target = Target("mine", "", given=function)
+    return Export(target=target, dtype=dtype, folder=folder, stablehlo=True)
+
+
+def sine_with(slope=jnp.cos, kernel=jnp.sin):
+    @refgrad.op(cases=[core.case(core.REALS("n"))])
+    def sine(x):
+        return jnp.sin(x)
+
+    return refgrad.rule(sine, forward=lambda x: (kernel(x), None))(lambda g, x: g * slope(x))
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        ({"slope": lambda x: jnp.cos(x) * (1 + 2**-21)}, "certified"),
+        ({"kernel": lambda x: jnp.sin(x) * (1 + 2**-22)}, "certified"),
+        ({"slope": jnp.sin}, "refuted"),
+        ({"slope": lambda x: jnp.cos(x.astype("bfloat16"))}, "refuted"),
+        ({"kernel": jnp.tanh}, "refuted"),
+    ],
+)
+def test_a_fault_in_a_rule_or_kernel_changes_no_byte_of_a_smooth_case(tmp_path, fault, verdict):
+    sound = export_of(sine_with(), tmp_path / "sound")
+    faulty = export_of(sine_with(**fault), tmp_path / "faulty")
+    assert (sound.run().verdict, faulty.run().verdict) == ("certified", verdict)
+    if verdict == "refuted":
+        assert not contents(faulty.folder)
+        faulty.write()
+    assert len(contents(sound.folder)) == 4
+    assert contents(faulty.folder) == contents(sound.folder)
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_only_at_a_marked_kink_is_the_subgradient_the_rules(tmp_path, marked):
+    @refgrad.op(cases=[core.case(core.values([-1.0, 0.0, 2.0], smooth=not marked))])
+    def ramp(x):
+        return jnp.maximum(x, 0)
+
+    ruled = refgrad.rule(ramp)(lambda g, x: g * jnp.where(x == 0, 0.25, x > 0))
+    assert export_of(ruled, tmp_path).run().verdict == "certified"
+    tensors = load_file(tmp_path / "ramp.0.float32.safetensors")
+    slopes = [0, 0.25 if marked else 0.5, 1]
+    np.testing.assert_allclose(tensors["gradient.0"], tensors["cotangent.0"] * slopes)
+    assert json.loads((tmp_path / "ramp.0.float32.json").read_text())["kink"]
+
+
+def guarded_sine(zeros):
+    """Autodiff of its forward gives NaN at 0, where the slope is 1."""
+
+    @refgrad.op(cases=[core.case(core.values([0.0] * zeros + [1.0]))])
+    def sine(x):
+        return jnp.where(x == 0, 0, jnp.sin(x) ** 2 / jnp.sin(x))
+
+    return refgrad.rule(sine)(lambda g, x: g * jnp.cos(x))
+
+
+def test_finite_differences_stand_in_where_autodiff_fails(tmp_path):
+    assert export_of(guarded_sine(1), tmp_path).run().verdict == "certified"
+    tensors = load_file(tmp_path / "sine.0.float32.safetensors")
+    error = np.abs(tensors["gradient.0"] - tensors["cotangent.0"] * np.cos([0, 1]))
+    assert np.all(error <= tensors["tolerance.0"]) and np.all(tensors["tolerance.0"] < 1e-4)
+
+
+def test_the_rule_never_stands_in_for_the_oracles(tmp_path):
+    assert export_of(guarded_sine(40), tmp_path).run().verdict == "unsupported"
+    assert not contents(tmp_path)
