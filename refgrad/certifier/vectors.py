@@ -10,10 +10,12 @@ from refgrad.certifier.oracles import autodiff, by_differences
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.turn import Turn
 from refgrad.certifier.tracing.doubles import Doubles
+from refgrad.certifier.tracing.failures import Hidden
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
 from refgrad.certifier.tracing.measures import distance, scale_of
 from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
+from refgrad.core.dtypes import is_inexact
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Expectation:
     gradients: list[np.ndarray]
     tolerances: list[np.ndarray]
     at_kink: bool
+    function: Callable[..., Any]  # that of which `jax.vjp` gives these gradients
 
 
 def expectation(
@@ -33,13 +36,14 @@ def expectation(
     seed: int,
     convention: Callable[..., Any] | None = None,
 ) -> Expectation:
-    """The specification's value and gradient. A gradient is NaN where no oracle could find it.
+    """The specification's value and gradient at these arrays. NaN is what no oracle could find.
 
     `convention` is a function that is certified against it here, and chooses among subgradients.
     """
     with np.errstate(all="ignore"):
+        function = convention or _without_rules(specification, args)
         reference = specification if convention else None
-        subject = Subject(convention or specification, args, reference=reference, backend="cpu")
+        subject = Subject(function, args, reference=reference, backend="cpu")
         trial = Trial(Doubles(subject), args, seed)
         turn = Turn(trial, trial.cotangents)
         truth = autodiff.consult(turn, thorough=True)
@@ -60,7 +64,17 @@ def expectation(
         trial.inputs.widened(expected[0], dual=True),
         [np.abs(x) for x in trial.inputs.widened(tolerance)],
         bool(truth.hull and truth.hull.kinked.any()),
+        function,
     )
+
+
+def _without_rules(function: Callable[..., Any], arrays: tuple) -> Callable[..., Any]:
+    """As the oracle sees it, if it can be differentiated so. Even a rule of JAX's may fail."""
+    doubles = Doubles(Subject(function, arrays, backend="cpu"))
+    plain = doubles.plain(doubles.subject.function)
+    if isinstance(plain, Hidden) or not doubles.yardsticks:
+        return function
+    return lambda *xs: plain(list(filter(is_inexact, xs)), [x for x in xs if not is_inexact(x)])
 
 
 def _rounding(turn: Turn, leaf: Leaf, expected: Vectors, kinked: Vector) -> Vector:
@@ -71,4 +85,5 @@ def _rounding(turn: Turn, leaf: Leaf, expected: Vectors, kinked: Vector) -> Vect
     # Long sums and library routines round more often than the simulation counts.
     actual = tol.ULPS * np.nan_to_num(distance(turn.got[:, leaf.span], expected), posinf=0)
     lost = np.minimum(np.maximum(simulated, actual), tol.GROSS * top)
-    return basic + lost + tol.floor(leaf.dtype)
+    conditioning = np.where(kinked, 0, turn.conditioning[leaf.span])
+    return basic + lost + np.minimum(conditioning, tol.APPROXIMATION * top) + tol.floor(leaf.dtype)

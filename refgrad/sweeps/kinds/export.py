@@ -57,7 +57,7 @@ class Export(Certification):
                 return False
             entry = self._write_tensors(rule.op, drawn, plain, expected)
             if self.stablehlo:
-                entry["stablehlo"] = self._write_stablehlo(plain, ruled or plain, expected)
+                entry["stablehlo"] = self._write_stablehlo(plain, expected)
         (self.folder / f"{self.stem}.json").write_text(json.dumps(entry, allow_nan=False))
         return True
 
@@ -95,18 +95,16 @@ class Export(Certification):
         save_file({name: _stored(x) for name, x in tensors.items()}, self.folder / entry["file"])
         return entry
 
-    def _write_stablehlo(
-        self, plain: OnArrays, differentiated: OnArrays, expected: Expectation
-    ) -> dict[str, str]:
-        arrays, pullback = plain.arrays, with_pullback(differentiated.split()[0])
+    def _write_stablehlo(self, plain: OnArrays, expected: Expectation) -> dict[str, str]:
+        arrays = plain.arrays
 
         def forward(*arrays: Any) -> list:
             return jax.tree.leaves(plain.flat(*arrays))
 
         def backward(*given: Any) -> list:
-            inputs, cotangents = given[: len(arrays)], list(given[len(arrays) :])
-            constants = [x for x in inputs if not is_inexact(x)]
-            return pullback(list(filter(is_inexact, inputs)), constants, cotangents)[1]
+            call = OnArrays(expected.function, given[: len(arrays)], {})
+            function, variables, constants = call.split()
+            return with_pullback(function)(variables, constants, list(given[len(arrays) :]))[1]
 
         files = {}
         for program, args in ((forward, arrays), (backward, arrays + expected.cotangents)):

@@ -172,6 +172,15 @@ def test_only_at_a_marked_kink_is_the_subgradient_the_rules(tmp_path, marked):
     assert json.loads((tmp_path / "ramp.0.float32.json").read_text())["kink"]
 
 
+def test_a_case_is_written_even_if_jaxs_own_rule_raises_at_it(tmp_path):
+    @refgrad.op(cases=[core.case(core.REALS("2 0 0"))])
+    def det(a):
+        return jnp.linalg.det(a)
+
+    assert export_of(refgrad.rule(det)(lambda g, a: a), tmp_path).run().verdict == "certified"
+    assert load_file(tmp_path / "det.0.float32.safetensors")["output.0"].tolist() == [1, 1]
+
+
 def guarded_sine(zeros):
     """Autodiff of its forward gives NaN at 0, where the slope is 1."""
 
