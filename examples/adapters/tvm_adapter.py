@@ -5,6 +5,8 @@ cotangents. A call that Relax cannot build even without its gradient counts as u
 """
 
 import functools
+import importlib
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,6 +15,12 @@ from tvm import relax
 from tvm.relax import op as R
 
 COMPILED = {}
+
+# TVM 0.27's convolution permutes its sizes with NumPy, and then mistakes NumPy 2.6's integers for
+# tensors. In arrays of objects they stay Python's.
+importlib.import_module("tvm.topi.nn.conv2d").np = SimpleNamespace(
+    **vars(np) | {"array": functools.partial(np.array, dtype=object)}
+)
 
 
 def require(condition, lacking):
