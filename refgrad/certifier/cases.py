@@ -1,6 +1,5 @@
 """Certifies a function on a case of an op. It takes the same path as any user's function."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,27 +10,10 @@ import numpy as np
 from refgrad.certifier.certifier import certify
 from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.findings.opinions import AUTODIFF, DIFFERENCES
-from refgrad.core import Case, Op, Rule
+from refgrad.core import Case, Rule
+from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_inexact, needs_x64
-from refgrad.core.op import Role
 from refgrad.core.partition import partition
-
-
-def positional(
-    op: Op, function: Callable[..., Any], args: tuple, kwargs: dict
-) -> tuple[Callable[..., Any], tuple]:
-    """A call of `function`, which has `op`'s signature, as one on its arrays alone, by name."""
-    given = op.signature.bind(*args, **kwargs).arguments
-    names = [name for name in given if op.roles[name] is not Role.OPTION]
-
-    def call(*arrays: Any) -> Any:
-        bound = inspect.BoundArguments(op.signature, given | dict(zip(names, arrays)))  # type: ignore[arg-type]
-        return function(*bound.args, **bound.kwargs)
-
-    call.__name__ = op.name
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return call, tuple(given[name] for name in names)
 
 
 def certify_case(
@@ -47,11 +29,10 @@ def certify_case(
     """On a smooth case both oracles must agree with the rule; on others, `order` stays 1."""
     with jax.enable_x64(needs_x64(dtype)):
         drawn = case.draw(dtype, seed)
-        fn, args = positional(rule.op, rule.function, *drawn)
-        reference, _ = positional(rule.op, rule.specification, *drawn)
+        fn, reference = (OnArrays(f, *drawn, rule.op) for f in (rule.function, rule.specification))
         options: dict[str, Any] = {"checks": checks, "backend": backend, "seed": seed}
         order = order if case.smooth else 1
-        certificate = certify(fn, args, reference=reference, order=order, **options)
+        certificate = certify(fn, fn.args, reference=reference, order=order, **options)
     if certificate and case.smooth and (silent := {AUTODIFF, DIFFERENCES} - {*certificate.oracles}):
         reason = f"a smooth case needs both oracles, but {' and '.join(silent)} could not judge it."
         certificate = replace(certificate, reason=reason)
@@ -60,20 +41,19 @@ def certify_case(
 
 
 def certify_external(
-    op: Op, case: Case, dtype: str, vjp: Callable[..., tuple[Any, Callable]], *, seed: int = 0
+    rule: Rule, case: Case, dtype: str, vjp: Callable[..., tuple[Any, Callable]], *, seed: int = 0
 ) -> Certificate:
-    """Checks the values and gradients of another framework against the op's plain forward.
+    """Checks the values and gradients of another framework against the op's specification.
 
     `vjp` takes the op's arguments, with NumPy arrays. It returns a list of the float results, and
     a function from a list of their cotangents to a list of the gradients of the float arrays among
     the arguments, in order. Whatever either of them raises on a first call is passed on.
     """
     with jax.enable_x64(needs_x64(dtype)):
-        args, kwargs = case.draw(dtype, seed)
-        plain, arrays = positional(op, op.forward, args, kwargs)
-        foreign, _ = positional(op, vjp, args, kwargs)
-        _, rebuild = partition(arrays, is_inexact)
-        results, pull = foreign(*arrays)
+        drawn = case.draw(dtype, seed)
+        plain, foreign = (OnArrays(f, *drawn, rule.op) for f in (rule.specification, vjp))
+        _, rebuild = partition(plain.args, is_inexact)
+        results, pull = foreign(*plain.args)
         pull([np.ones_like(y) for y in results])
 
         def run(floats: list) -> tuple[list, Callable]:
@@ -85,15 +65,17 @@ def certify_external(
             lambda floats, gs: (list(run(floats)[1]([np.array(g) for g in gs])),),
         )
 
-        def fn(*current: Any) -> list:
-            return wrapped(
-                [x for x, was in zip(*map(jax.tree.leaves, (current, arrays))) if is_inexact(was)]
-            )
+        def floats_of(args: tuple) -> list:
+            """Those that were drawn as float arrays, and not a Python number that JAX made one."""
+            leaves = zip(*map(jax.tree.leaves, (args, plain.args)))
+            return [x for x, as_drawn in leaves if is_inexact(as_drawn)]
 
-        def reference(*current: Any) -> list:
-            leaves = zip(*map(jax.tree.leaves, (current, arrays)))
-            return plain(*rebuild([x for x, was in leaves if is_inexact(was)]))
+        def fn(*args: Any) -> list:
+            return wrapped(floats_of(args))
 
-        fn.__name__, fn.__signature__ = op.name, inspect.signature(plain)  # type: ignore[attr-defined]
-        certificate = certify(fn, arrays, reference=reference, seed=seed)
-    return replace(certificate, subject=f"{op.name}({case}) in {dtype}")
+        def reference(*args: Any) -> list:
+            return plain(*rebuild(floats_of(args)))
+
+        fn.__name__, fn.__signature__ = plain.__name__, plain.__signature__  # type: ignore[attr-defined]
+        certificate = certify(fn, plain.args, reference=reference, seed=seed)
+    return replace(certificate, subject=f"{rule.op.name}({case}) in {dtype}")
