@@ -12,8 +12,8 @@ from scipy import ndimage
 
 import refgrad
 from refgrad.certifier import certify_case
-from refgrad.certifier.cases import positional
 from refgrad.core import Rule
+from refgrad.core.calls import OnArrays
 from refgrad.rules.kernels import sliding_windows
 
 
@@ -57,10 +57,10 @@ def platform(request, monkeypatch):
 def test_the_accelerators_branch_meets_the_specification(name, platform):
     rule = getattr(refgrad, name).rule
     for case in rule.op.cases:
-        ours, arrays = positional(rule.op, rule.function, *case.draw())
-        specified, _ = positional(rule.op, rule.specification, *case.draw())
-        assert "platform_index" not in str(jax.make_jaxpr(ours)(*arrays))
-        assert_alike(ours, specified, *arrays)
+        ours = OnArrays(rule.function, *case.draw(), rule.op)
+        specified = OnArrays(rule.specification, *case.draw(), rule.op)
+        assert "platform_index" not in str(jax.make_jaxpr(ours)(*ours.args))
+        assert_alike(ours, specified, *ours.args)
 
 
 @pytest.mark.parametrize("name", ["conv", "max_pool", "avg_pool"])
