@@ -31,8 +31,8 @@ from refgrad.ops.formulas import exponentials, sigmoids
 from refgrad.ops.formulas.exponentials import masked
 from refgrad.ops.support import alignments, vocabulary
 from refgrad.ops.support import labels as labelled
-from refgrad.ops.support import loss_twins as twins
 from refgrad.ops.support.directions import cosine, directions
+from refgrad.ops.twins import loss as twins
 
 UNIT = between(0.05, 0.95)
 NONE = Domain("none", lambda rng, shape: np.zeros(shape, bool))

@@ -8,7 +8,7 @@ from refgrad.core import Array, Shaped, rule
 from refgrad.ops import attention as ops
 from refgrad.ops.support.attention import Attended, Attention, attend, check_implementation, results
 from refgrad.ops.support.rotations import angles, rotated
-from refgrad.rules.support.attention import pull_back
+from refgrad.rules.kernels.dot_product_attention import pull_back
 
 
 def _attention_forward(

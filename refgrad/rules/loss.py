@@ -10,9 +10,9 @@ from refgrad.ops.formulas.exponentials import masked, softmax
 from refgrad.ops.support import alignments, vocabulary
 from refgrad.ops.support import labels as labelled
 from refgrad.ops.support.directions import Direction, cosine, directions
+from refgrad.rules.kernels.ctc_loss import posteriors
 from refgrad.rules.numerics.exponentials import balanced
 from refgrad.rules.numerics.poles import over, times
-from refgrad.rules.support.alignments import posteriors
 
 Pair = tuple[Array, Array]
 
