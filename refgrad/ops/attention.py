@@ -1,12 +1,16 @@
 """Attention and its position embedding."""
 
+import inspect
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from refgrad.core import (
+    HALF,
+    KEY,
     POSITIVE,
     REALS,
     Array,
@@ -14,21 +18,31 @@ from refgrad.core import (
     BoolArray,
     Case,
     Domain,
+    DTypeLike,
     IntArray,
+    KeyArray,
     accumulator,
     case,
     inexact,
     integers,
     op,
+    widened,
 )
-from refgrad.ops.support.attention import Attention, attend, check_implementation, results
-from refgrad.ops.support.rotations import angles, rotated
+from refgrad.ops.arguments import attention as arguments
+from refgrad.ops.formulas.exponentials import logsumexp, softmax
 
 SEES_FIRST_KEY = Domain("mask", lambda rng, s: (rng.random(s) < 0.6) | (np.arange(s[-1]) == 0))
 
 
 def _heads(query: str, key: str, *more: Any, **options: Any) -> Case:
     return case(REALS(query), REALS(key), REALS(key), *more, **options)
+
+
+def _usual_attention(*args: Any, **options: Any) -> Any:
+    """JAX's own function, unless an option is flax's."""
+    if options.keys() <= inspect.signature(jax.nn.dot_product_attention).parameters.keys():
+        return jax.nn.dot_product_attention(*args, **options)
+    return dot_product_attention(*args, **options)
 
 
 @op(
@@ -54,10 +68,23 @@ def _heads(query: str, key: str, *more: Any, **options: Any) -> Case:
         _heads("n+128 2 1", "n+128 1 1", REALS("n+128"), is_causal=True),
         _heads("2 n+256 1 1", "2 n+256 1 1", local_window_size=3),
         _heads("b 0 2 h", "b n 2 h"),
+        _heads("b m 2 h", "b n 2 h", REALS("m n"), dropout_rng=KEY, dropout_rate=0.25),
+        _heads(
+            "b n 4 h",
+            "b n 2 h",
+            is_causal=True,
+            return_residual=True,
+            dropout_rng=KEY,
+            dropout_rate=0.5,
+            broadcast_dropout=False,
+        ),
+        _heads("m 1 h", "n 1 h", dropout_rate=0.5, deterministic=True, precision="highest"),
+        _heads("m 1 h", "n 1 h", dtype="float32").only(*HALF),
     ],
-    twin=jax.nn.dot_product_attention,
+    twin=_usual_attention,
     promote=False,
     widen=False,
+    prepare=arguments.refuse_flax_hooks,
 )
 def dot_product_attention(
     query: ArrayLike,
@@ -73,6 +100,15 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla"] | None = None,
     return_residual: bool = False,
+    dropout_rng: KeyArray | None = None,
+    dropout_rate: float = 0.0,
+    broadcast_dropout: bool = True,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    module: None = None,
+    qk_attn_weights_einsum: None = None,
+    attn_weights_value_einsum: None = None,
 ) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value` for each head, over the unmasked keys.
 
@@ -83,25 +119,64 @@ def dot_product_attention(
     A query that sees no key gives 0 and passes no gradient; JAX gives it the mean of the masked
     values. With `return_residual`, each row's log-sum-exp is returned too. It is differentiable,
     where JAX stops its gradient, and is -inf for a query that sees no key.
+
+    The options from `dropout_rng` on are those that flax gives an `attention_fn`. Unless
+    `deterministic`, each weight is dropped with probability `dropout_rate`, and the others are
+    divided by `1 - dropout_rate`. The draw is the one that flax makes in float32, and is held: a
+    byte for each of `[T, S]`, or of `[B, N, T, S]` without `broadcast_dropout`. `query`, `key` and
+    `value` are cast to `dtype`, and the softmax is always in float32 or wider. `module` and the
+    two einsums must be `None`.
     """
-    check_implementation(implementation)
+    arguments.refuse_flax_hooks(locals())
+    arguments.check_implementation(implementation)
+    q, k, v = arguments.operands(query, key, value, dtype)
+    (batch, queries, heads, features), (_, keys, key_heads, _) = q.shape, k.shape
+    arguments.check_scoring((batch, heads, queries, keys), scale, bias, mask)
+    arguments.check_lengths(batch, query_seq_lengths, key_value_seq_lengths)
+
+    k, v = (jnp.repeat(widened(x), heads // key_heads, 2) for x in (k, v))
+    scores = jnp.einsum("btnh,bsnh->bnts", widened(q), k, precision=precision)
+    scores *= jnp.asarray(max(features, 1) ** -0.5 if scale is None else scale, scores.dtype)
+    if bias is not None:
+        scores += jnp.asarray(bias, scores.dtype)
     lengths = query_seq_lengths, key_value_seq_lengths
-    attention = Attention.of(
-        query, key, value, bias, mask, scale, is_causal, *lengths, local_window_size
-    )
-    return results(attention.on_platform(attend), query, return_residual)
+    visible = _visible(queries, keys, mask, is_causal, local_window_size, *lengths)
+    weights = softmax(scores, -1, visible)
+    if dropout_rate and not deterministic:
+        rng = arguments.dropout_key(dropout_rate, dropout_rng)
+        draws = (queries, keys) if broadcast_dropout else weights.shape
+        kept = jax.random.bernoulli(rng, np.float32(1 - dropout_rate), draws)
+        weights = weights * kept / ((1 - dropout_rate) or 1)
+    output = jnp.einsum("bnts,bsnh->btnh", weights, v, precision=precision)
+    output = output.reshape(jnp.shape(query)).astype(q.dtype)
+    if not return_residual:
+        return output
+    residual = logsumexp(scores, -1, visible).swapaxes(1, 2)
+    return output, residual.reshape(output.shape[:-1]).astype(q.dtype)
 
 
-def _usual_rotary_embedding(
-    x: Array, positions: Array | None = None, *, base: float = 10000.0, interleaved: bool = False
+def _visible(
+    queries: int,
+    keys: int,
+    mask: BoolArray | None,
+    is_causal: bool,
+    window: arguments.Window,
+    query_lengths: IntArray | None,
+    key_lengths: IntArray | None,
 ) -> Array:
-    at = jnp.arange(x.shape[-3]) if positions is None else jnp.asarray(positions)
-    frequencies = base ** (-jnp.arange(0, x.shape[-1], 2) / x.shape[-1])
-    angle = at[..., None, None] * frequencies
-    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
-    y = jnp.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
-    return y.reshape(x.shape).astype(x.dtype)
+    """True where query `t` sees key `s`."""
+    t, s = jnp.indices((queries, keys))
+    visible = jnp.asarray(True if mask is None else mask)
+    if is_causal:
+        visible &= s <= t
+    if window is not None:
+        left, right = arguments.window_sides(window)
+        visible &= (t - s <= left) & (s - t <= right)
+    if query_lengths is not None:
+        visible &= t < jnp.asarray(query_lengths)[:, None, None, None]
+    if key_lengths is not None:
+        visible &= s < jnp.asarray(key_lengths)[:, None, None, None]
+    return visible
 
 
 @op(
@@ -111,8 +186,7 @@ def _usual_rotary_embedding(
         case(REALS("b m 1 2*h"), integers(-9, 9)("b m"), base=100.0),
         case(REALS("b m 2 2"), integers(0, 9)("")),
         case(REALS("0 n 2*h")),
-    ],
-    twin=_usual_rotary_embedding,
+    ]
 )
 def rotary_embedding(
     x: Array, positions: IntArray | None = None, *, base: float = 10000.0, interleaved: bool = False
@@ -124,6 +198,11 @@ def rotary_embedding(
     at large positions as at small ones.
     """
     x = inexact(x)
-    return rotated(x, angles(x.shape, accumulator(x.dtype), positions, base), interleaved).astype(
-        x.dtype
-    )
+    arguments.check_rotation(x.shape, positions, base)
+    at = jnp.arange(x.shape[-3]) if positions is None else jnp.asarray(positions)
+    exponents = jnp.arange(0, x.shape[-1], 2, dtype=accumulator(x.dtype)) / x.shape[-1]
+    angle = at[..., None, None] * base**-exponents
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    y = jnp.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return y.reshape(x.shape).astype(x.dtype)

@@ -1,5 +1,6 @@
 """Losses. None averages over the batch: each gives one loss an example."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -20,18 +21,15 @@ from refgrad.core import (
     IntArray,
     between,
     case,
-    inexact,
     integers,
     op,
     values,
     widened,
 )
-from refgrad.ops.arguments.ordered import real_only
-from refgrad.ops.formulas import exponentials, sigmoids
-from refgrad.ops.formulas.exponentials import masked
-from refgrad.ops.support import alignments, vocabulary
-from refgrad.ops.support import labels as labelled
-from refgrad.ops.support.directions import cosine, directions
+from refgrad.ops.arguments import loss as arguments
+from refgrad.ops.arguments.loss import floats
+from refgrad.ops.formulas.alignments import log_likelihood
+from refgrad.ops.formulas.exponentials import log_softmax, masked
 from refgrad.ops.twins import loss as twins
 
 UNIT = between(0.05, 0.95)
@@ -59,8 +57,9 @@ def cross_entropy(probabilities: ArrayLike, targets: ArrayLike) -> Array:
 
     An entry whose target and probability are both 0 is masked: it adds 0 and gets gradient 0.
     """
-    probabilities, targets = _floats(probabilities), jnp.asarray(targets)
-    return -jnp.sum(targets * jnp.log(unmasked(probabilities, targets)), -1)
+    probabilities, targets = floats(probabilities), jnp.asarray(targets)
+    ignored = (probabilities == 0) & (targets == 0)
+    return -jnp.sum(targets * jnp.log(jnp.where(ignored, 1, probabilities)), -1)
 
 
 @op(
@@ -71,7 +70,6 @@ def cross_entropy(probabilities: ArrayLike, targets: ArrayLike) -> Array:
         case(REALS("m 1"), integers(0, 1)("m")),
         case(REALS("0 n"), integers(0, "n")("0")),
     ],
-    twin=twins.nll_loss,
     widen=False,
 )
 def nll_loss(log_probabilities: ArrayLike, labels: IntArray) -> Array:
@@ -79,8 +77,8 @@ def nll_loss(log_probabilities: ArrayLike, labels: IntArray) -> Array:
 
     A negative label counts from the end. One out of range gives a loss of NaN and gradient 0.
     """
-    scores = _floats(log_probabilities)
-    return -labelled.picked(scores, labelled.column(labels, scores.shape, -1), -1)[..., 0]
+    scores = floats(log_probabilities)
+    return -_at_labels(scores, arguments.example_labels(labels, scores.shape, -1))
 
 
 @op(
@@ -105,9 +103,11 @@ def softmax_cross_entropy(
     adds 0 and gets gradient 0. A `where` without the class axis masks whole examples. A label
     on a logit of `-inf` costs `inf`; logits that are all `-inf` get gradient 0.
     """
-    logits, where = against(_floats(logits), labels, axis, where)
-    log_p = counted_log_softmax(logits, labels, axis, where)
-    return -jnp.sum(masked(jnp.asarray(labels), where, 0) * log_p, axis)
+    logits, where = arguments.against(floats(logits), labels, axis, where)
+    logits = masked(logits, where)
+    empty = jnp.all(logits == -jnp.inf, axis, keepdims=True)
+    log_p = jnp.where(empty, -jnp.inf, jax.nn.log_softmax(jnp.where(empty, 0, logits), axis))
+    return -jnp.sum(_weighted(masked(jnp.asarray(labels), where, 0), log_p), axis)
 
 
 @op(
@@ -134,9 +134,18 @@ def softmax_cross_entropy_with_integer_labels(
     Several class axes are flattened in the order given. A negative label counts from the end, and
     one out of range gives a loss of NaN. Logits that are `-inf`, or where `where` is false, are
     left out of the `logsumexp`; an example with none left has loss 0 and gradient 0. A `where`
-    without the class axis masks whole examples.
+    without the class axis masks whole examples. Logits of `inf` share all the probability.
     """
-    return labelled.cross_entropy(*labelled.one_class_axis(_floats(logits), labels, axis, where))[0]
+    logits = floats(logits)
+    axes = normalize_axis_tuple(axis, logits.ndim)
+
+    def classes_last(x: Array) -> Array:
+        return lax.collapse(jnp.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes))
+
+    allowed = classes_last(masked(logits, arguments.class_mask(where, logits.ndim, axis)))
+    own = _at_labels(classes_last(logits), arguments.example_labels(labels, allowed.shape, -1))
+    empty = jnp.all(allowed == -jnp.inf, -1)
+    return jnp.where(empty, 0, jax.nn.logsumexp(jnp.where(empty[..., None], 0, allowed), -1) - own)
 
 
 @op(
@@ -160,8 +169,9 @@ def linear_cross_entropy(
     `x` is `[..., features]`, `w` is `[features, classes]` and `labels` is `[...]`. Both passes
     work through the classes a chunk at a time, and the backward pass computes the logits again.
     """
-    loss, _ = vocabulary.cross_entropy(vocabulary.Chunks(_floats(x), _floats(w), labels, precision))
-    return loss.reshape(jnp.shape(labels))
+    x, w = floats(x), floats(w)
+    arguments.check_linear(x, w, labels)
+    return softmax_cross_entropy_with_integer_labels(jnp.matmul(x, w, precision=precision), labels)
 
 
 @op(
@@ -180,10 +190,10 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
 
     The result has the dtype of `logits`. An infinite logit that its label agrees with costs 0.
     """
-    logits = _floats(logits)
+    logits = floats(logits)
     labels = jnp.astype(labels, logits.dtype)
-    doubt = jnp.where(logits > 0, 1 - labels, -labels)
-    return doubt * finite_if_unweighted(logits, doubt) + jnp.log1p(sigmoids.decay(logits))
+    log_p, log_not_p = jax.nn.log_sigmoid(logits), jax.nn.log_sigmoid(-logits)
+    return -_weighted(labels, log_p) - _weighted(1 - labels, log_not_p)
 
 
 @op(
@@ -198,7 +208,7 @@ def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> A
     """`(predictions - targets)**2`, elementwise. The shapes must be equal; no targets means 0."""
     if targets is not None and jnp.shape(predictions) != jnp.shape(targets):
         raise ValueError(f"the shapes {jnp.shape(predictions)} and {jnp.shape(targets)} differ")
-    return errors(predictions, targets) ** 2
+    return _errors(predictions, targets) ** 2
 
 
 @op(
@@ -214,7 +224,7 @@ def huber_loss(
     predictions: ArrayLike, targets: ArrayLike | None = None, *, delta: ArrayLike = 1.0
 ) -> Array:
     """`e**2 / 2` for an error `e` within `delta`, and `delta * (|e| - delta / 2)` beyond."""
-    error = errors(predictions, targets)
+    error = _errors(predictions, targets)
     size = jnp.abs(error)
     return jnp.where(size > delta, delta * (size - delta / 2), error * error / 2)
 
@@ -237,8 +247,10 @@ def kl_divergence(
     An entry is masked if `where` is false there or its target is 0. It adds 0 and gets gradient 0,
     although the one-sided slope by a target of 0 is `-inf`.
     """
-    targets = masked(_floats(targets), where, 0)
-    return jnp.sum(targets * log_ratio(_floats(log_predictions), targets, where), axis)
+    targets = masked(floats(targets), where, 0)
+    ignored = targets == 0
+    log_targets = jnp.log(jnp.where(ignored, 1, targets))
+    return jnp.sum(targets * (log_targets - jnp.where(ignored, 0, floats(log_predictions))), axis)
 
 
 @op(
@@ -267,8 +279,14 @@ def cosine_similarity(
     Each squared length counts as at least `epsilon`. Entries where `where` is false count as 0.
     With a length of 0, the cosine and its gradient are 0.
     """
-    a, b = directions(predictions, targets, epsilon, axis, where)
-    return jnp.squeeze(cosine(a, b, axis), axis)
+    a, b, epsilon = arguments.vectors(predictions, targets, epsilon, axis, where)
+
+    def unit(x: Array) -> Array:
+        x = masked(x, where, 0)
+        square = jnp.maximum(jnp.sum(x * x, axis, keepdims=True), epsilon)
+        return x / jnp.sqrt(jnp.where(square == 0, jnp.inf, square))
+
+    return jnp.sum(unit(a) * unit(b), axis)
 
 
 def _ctc(frames: str, padding: Domain, labels: Domain, length: str, **options: float) -> Case:
@@ -304,53 +322,26 @@ def ctc_loss(
     cost about `-log_epsilon`. If logits of `-inf` rule out every path, the loss is `inf` and the
     gradient 0. The loss of half-precision logits is float32.
     """
-    logits = widened(_floats(logits))
-    lattice = alignments.lattice_of(
-        logits, logit_paddings, labels, label_paddings, blank_id, log_epsilon
-    )
-    return alignments.loss_of(logits, lattice, log_epsilon)[0]
+    logits = widened(floats(logits))
+    labels = arguments.transcripts(logits, logit_paddings, labels, label_paddings, blank_id)
+    skipped, padded = jnp.asarray(logit_paddings) != 0, jnp.asarray(label_paddings) != 0
+    log_p = log_softmax(jnp.where(skipped[..., None], 0, logits))
+
+    def of_example(log_p: Array, skipped: Array, labels: Array, padded: Array) -> Array:
+        return -log_likelihood(log_p, skipped, labels, padded, blank_id, log_epsilon)
+
+    return jax.vmap(of_example)(log_p, skipped, labels, padded)
 
 
-def _floats(x: ArrayLike) -> Array:
-    return inexact(real_only(x))
+def _errors(predictions: ArrayLike, targets: ArrayLike | None) -> Array:
+    return floats(predictions) if targets is None else floats(predictions) - targets
 
 
-def errors(predictions: ArrayLike, targets: ArrayLike | None) -> Array:
-    return _floats(predictions) if targets is None else _floats(predictions) - targets
+def _at_labels(scores: Array, labels: Array) -> Array:
+    """Along the last axis, and NaN for a label out of range."""
+    return jnp.take_along_axis(scores, labels[..., None], -1, mode="fill")[..., 0]
 
 
-def unmasked(probabilities: Array, targets: Array) -> Array:
-    """The probabilities, with 1 where both they and their targets are 0."""
-    return jnp.where(jnp.abs(probabilities) + jnp.abs(targets) == 0, 1, probabilities)
-
-
-def finite_if_unweighted(x: Array, weight: ArrayLike) -> Array:
-    """`x`, with 0 for an infinity whose weight is 0."""
-    return jnp.where(jnp.isnan(x * weight), jnp.sign(x) * weight, x)
-
-
-def against(
-    logits: Array, labels: ArrayLike, axis: Axis, where: BoolArray | None
-) -> tuple[Array, Array | None]:
-    """The logits, repeated for each example of the labels, and their mask."""
-    shape = jnp.broadcast_shapes(logits.shape, jnp.shape(labels))
-    padded = lax.broadcast_to_rank(logits, len(shape)).shape
-    axes = range(len(shape)) if axis is None else normalize_axis_tuple(axis, len(shape))
-    if any(padded[i] != shape[i] for i in axes):
-        raise ValueError(
-            f"labels of shape {jnp.shape(labels)} have classes along axis {axis} that logits of "
-            f"shape {logits.shape} lack"
-        )
-    return jnp.broadcast_to(logits, shape), labelled.class_mask(where, len(shape), axis)
-
-
-def counted_log_softmax(logits: Array, labels: ArrayLike, axis: Axis, where: Array | None) -> Array:
-    """The log-probabilities, with 0 at masked entries."""
-    log_p = exponentials.log_softmax(logits, axis, where)
-    return masked(finite_if_unweighted(log_p, labels), where, 0)
-
-
-def log_ratio(log_predictions: Array, targets: Array, where: BoolArray | None) -> Array:
-    """`log(targets) - log_predictions`, kept finite at masked entries."""
-    log_predictions = finite_if_unweighted(masked(log_predictions, where, 0), targets)
-    return jnp.log(jnp.where(targets == 0, 1, targets)) - log_predictions
+def _weighted(weights: Array, log_p: Array) -> Array:
+    """`weights * log_p`, with `0 * -inf = 0`."""
+    return weights * jnp.where((weights == 0) & (log_p == -jnp.inf), 0, log_p)

@@ -6,50 +6,22 @@ import jax.numpy as jnp
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import attention as ops
-from refgrad.ops.support.attention import Attended, Attention, attend, check_implementation, results
-from refgrad.ops.support.rotations import angles, rotated
-from refgrad.rules.kernels.dot_product_attention import pull_back
+from refgrad.rules.kernels import dot_product_attention as tiled
+from refgrad.rules.kernels import rotary_embedding as rotations
 
 
-def _attention_forward(
-    query: Array,
-    key: Array,
-    value: Array,
-    bias: Array | None,
-    mask: Array | None,
-    scale: Array | None,
-    is_causal: bool,
-    query_seq_lengths: Array | None,
-    key_value_seq_lengths: Array | None,
-    local_window_size: int | tuple[int, int] | None,
-    implementation: str | None,
-    return_residual: bool,
-) -> tuple[Any, tuple[Attention, Attended]]:
-    check_implementation(implementation)
-    lengths = query_seq_lengths, key_value_seq_lengths
-    attention = Attention.of(
-        query, key, value, bias, mask, scale, is_causal, *lengths, local_window_size
-    )
-    attended = attention.on_platform(attend)
-    return results(attended, query, return_residual), (attention, attended)
-
-
-@rule(ops.dot_product_attention, forward=_attention_forward)
+@rule(ops.dot_product_attention, forward=tiled.forward)
 def dot_product_attention(
     g: Any,
-    saved: tuple[Attention, Attended],
+    saved: tuple[tiled.Attention, tiled.Attended],
     query: Shaped,
     key: Shaped,
     bias: Shaped | None,
     return_residual: bool,
 ) -> tuple[Array | None, ...]:
-    """Saves two numbers for each row of scores, and recomputes the rest."""
     attention, attended = saved
     g, g_logsumexp = g if return_residual else (g, None)
-    if g_logsumexp is not None:
-        g_logsumexp = jnp.moveaxis(g_logsumexp.reshape(attention.query.shape[:-1]), 1, 3)
-    g = g.reshape(attention.query.shape)
-    d_scaled, dk, dv, d_bias = attention.on_platform(pull_back, attended, g, g_logsumexp)
+    d_scaled, dk, dv, d_bias = tiled.backward(attention, attended, g, g_logsumexp)
     return (
         (d_scaled * attention.scale).reshape(query.shape),
         dk.reshape(key.shape),
@@ -59,7 +31,7 @@ def dot_product_attention(
     )
 
 
-@rule(ops.rotary_embedding)
+@rule(ops.rotary_embedding, forward=rotations.forward)
 def rotary_embedding(g: Array, positions: Array | None, base: float, interleaved: bool) -> Array:
     """The transpose of a rotation turns the other way."""
-    return rotated(g, -angles(g.shape, g.dtype, positions, base), interleaved)
+    return rotations.rotated(g, -rotations.angles(g.shape, g.dtype, positions, base), interleaved)

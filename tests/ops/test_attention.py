@@ -2,14 +2,20 @@
 
 from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import refgrad
-from refgrad.ops.support import attention
-from refgrad.ops.support.attention_tiles import Tiling
+from refgrad.certifier import certify_case
+from refgrad.core import Rule
+from refgrad.rules.kernels import dot_product_attention as kernel
+from refgrad.rules.kernels.attention_tiles import Tiling
+
+specification = refgrad.dot_product_attention.rule.specification
 
 
 def normal(*shape, seed=0):
@@ -27,9 +33,34 @@ def value_and_gradients(function, *arrays, cotangent=None):
 @pytest.fixture
 def small_tiles(monkeypatch):
     jax.clear_caches()
-    monkeypatch.setattr(attention, "IN_CACHE", Tiling(rows=4, scores=100))
+    monkeypatch.setattr(kernel, "IN_CACHE", Tiling(rows=4, scores=100))
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(params=["cpu", "default"])
+def branch(request, monkeypatch):
+    """Takes the CPU's branch, or the one that accelerators take."""
+    jax.clear_caches()
+    monkeypatch.setattr(
+        jax.lax, "platform_dependent", lambda *args, **branches: branches[request.param](*args)
+    )
+    yield request.param
+    jax.clear_caches()
+
+
+def test_a_causal_mask_that_sees_one_future_token_is_refuted(monkeypatch):
+    rule, reach = refgrad.dot_product_attention.rule, kernel._reach
+
+    def one_too_far(queries, keys, is_causal, window):
+        before, after = reach(queries, keys, is_causal, window)
+        return before, after + is_causal
+
+    causal = [case for case in rule.op.cases_for("float32") if case.kwargs.get("is_causal")]
+    assert certify_case(Rule(rule.op, rule.backward, rule.forward), causal[0], "float32")
+    monkeypatch.setattr(kernel, "_reach", one_too_far)
+    faulty = Rule(rule.op, rule.backward, rule.forward)
+    assert {certify_case(faulty, case, "float32").verdict for case in causal} == {"refuted"}
 
 
 @pytest.mark.parametrize(
@@ -54,12 +85,33 @@ def test_tiles_that_divide_nothing_match_jax(bias, options, small_tiles):
         normal(2, 11, 2, 3, seed=2),
         normal(*bias),
     )
-    ours, theirs = (
-        value_and_gradients(partial(library.dot_product_attention, **options), *arrays)
-        for library in (refgrad, jax.nn)
+    theirs = value_and_gradients(partial(jax.nn.dot_product_attention, **options), *arrays)
+    for function in (refgrad.dot_product_attention, specification):
+        for got, expected in zip(
+            value_and_gradients(partial(function, **options), *arrays), theirs
+        ):
+            np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"local_window_size": (5, -2)},
+        {"local_window_size": (-3, 6)},
+        {"dropout_rate": 0.3, "is_causal": True},
+        {"dropout_rate": 0.3, "broadcast_dropout": False, "local_window_size": 2},
+        {"dropout_rate": 1.0},
+    ],
+    ids=str,
+)
+def test_small_tiles_match_the_specification(options, small_tiles):
+    arrays = normal(2, 9, 4, 3), normal(2, 11, 2, 3, seed=1), normal(2, 11, 2, 3, seed=2)
+    ours, plain = (
+        value_and_gradients(partial(f, dropout_rng=jax.random.key(0), **options), *arrays)
+        for f in (refgrad.dot_product_attention, specification)
     )
-    for got, expected in zip(ours, theirs):
-        np.testing.assert_allclose(got, expected, atol=1e-5)
+    for got, expected in zip(ours, plain):
+        np.testing.assert_allclose(got, expected, atol=1e-5, equal_nan=False)
 
 
 def test_a_long_sequence_matches_jax(small_tiles):
@@ -82,16 +134,115 @@ def test_the_accelerators_path_multiplies_half_types(monkeypatch):
     np.testing.assert_allclose(np.float32(elsewhere), np.float32(on_cpu), atol=0.005)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_types_are_as_accurate_as_jax(dtype, branch):
+    """With 128 features the scale is no power of 2, so a scaled query would be rounded."""
+    spreads_and_offsets = [(3, 0, 0), (1, 0, 0), (1, 0, 8), (1, 8, 8)]
+    # JAX's bfloat16 products on the CPU are not rounded as they are on an accelerator.
+    spreads_and_offsets += [(1, 8, 0)] if branch == "cpu" or dtype == "float16" else []
+    q, k, v, g = (normal(1, 96, 2, 128, seed=seed) for seed in range(4))
+
+    def run(function, g, *arrays):
+        y, pull_back = jax.vjp(function, *arrays)
+        return y, *pull_back(g)
+
+    run = jax.jit(run, static_argnums=0)
+    for spread, key_offset, value_offset in spreads_and_offsets:
+        arrays = [
+            x.astype(dtype) for x in (g, spread * q, spread * k + key_offset, v + value_offset)
+        ]
+        exact = np.float32(run(jax.nn.dot_product_attention, *map(np.float32, arrays)))
+        ours, theirs = (
+            np.linalg.norm((np.float32(run(f, *arrays)) - exact).reshape(4, -1), axis=1)
+            for f in (refgrad.dot_product_attention, jax.nn.dot_product_attention)
+        )
+        np.testing.assert_array_less(ours, 1.25 * theirs)
+
+
+@pytest.mark.parametrize("broadcast", [True, False])
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_linen_layer_keeps_its_dropout(broadcast, deterministic):
+    x, key = normal(2, 6, 8), jax.random.key(0)
+    options = {"dropout_rate": 0.4, "broadcast_dropout": broadcast, "deterministic": deterministic}
+    theirs = nn.MultiHeadDotProductAttention(2, **options)
+    ours = theirs.clone(attention_fn=refgrad.dot_product_attention)
+    params = jax.jit(partial(theirs.init, dropout_rng=key))(key, x)
+    mask = nn.make_causal_mask(x[..., 0], dtype=bool)
+    got, expected = (
+        value_and_gradients(partial(layer.apply, params, mask=mask, dropout_rng=key), x)
+        for layer in (ours, theirs)
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def nnx_layer(attention_fn, **options):
+    return nnx.MultiHeadAttention(
+        2, 8, attention_fn=attention_fn, decode=False, rngs=nnx.Rngs(0), **options
+    )
+
+
+def test_an_nnx_layer_keeps_its_dropout():
+    got, expected = (
+        nnx_layer(f, dropout_rate=0.4, deterministic=False)(normal(2, 6, 8), is_causal=True)
+        for f in (refgrad.dot_product_attention, nnx.dot_product_attention)
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_what_flax_asks_for_in_vain_is_refused():
+    x, key = normal(2, 6, 8), jax.random.key(0)
+    layer = nn.MultiHeadDotProductAttention(2, attention_fn=refgrad.dot_product_attention)
+    with pytest.raises(NotImplementedError, match="sow_weights"):
+        layer.init(key, x, sow_weights=True)
+    with pytest.raises(NotImplementedError, match="sow_weights"):
+        nnx_layer(refgrad.dot_product_attention)(x, sow_weights=True)
+    for hook in ("qk_attn_weights_einsum", "attn_weights_value_einsum"):
+        with pytest.raises(NotImplementedError, match=hook):
+            layer.clone(**{f"{hook}_cls": lambda: jnp.einsum}).init(key, x)
+
+
+def test_dtype_casts_the_operands():
+    q, k, v = (normal(5, 2, 4, seed=seed) for seed in range(3))
+    narrow = [x.astype(jnp.bfloat16) for x in (q, k, v)]
+    function = partial(refgrad.dot_product_attention, dtype=jnp.bfloat16)
+    y, dq, dk, _ = value_and_gradients(function, q, narrow[1], v)
+    assert (y.dtype, dq.dtype, dk.dtype) == (jnp.bfloat16, np.float32, jnp.bfloat16)
+    np.testing.assert_array_equal(y, value_and_gradients(refgrad.dot_product_attention, *narrow)[0])
+
+
+def test_narrow_lengths_do_not_wrap():
+    x, lengths = normal(1, 300, 1, 2), np.int32([100])
+    got, expected = (
+        f(x, x, x, query_seq_lengths=n, key_value_seq_lengths=n)
+        for f, n in (
+            (refgrad.dot_product_attention, lengths.astype(np.int8)),
+            (jax.nn.dot_product_attention, lengths),
+        )
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_the_nan_cotangent_of_a_padded_query_reaches_no_query_or_key():
+    x, g = normal(1, 3, 1, 2), np.ones((1, 3, 1, 2), np.float32)
+    g[0, 2] = np.nan
+    got, expected = (
+        value_and_gradients(partial(f, query_seq_lengths=np.int32([2])), x, x, x, cotangent=g)[1:3]
+        for f in (refgrad.dot_product_attention, jax.nn.dot_product_attention)
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-6, equal_nan=False)
+
+
 HIDDEN = np.array([[True, False, True], [False, False, False]])
 
 
 @pytest.mark.parametrize(
     "masking", [{"mask": HIDDEN}, {"bias": np.where(HIDDEN, 0, -np.inf).astype(np.float32)}]
 )
-def test_masked_rows_and_keys_get_zero(masking):
+@pytest.mark.parametrize("function", [refgrad.dot_product_attention, specification])
+def test_masked_rows_and_keys_get_zero(function, masking):
     q, k, v = normal(2, 1, 2), normal(3, 1, 2, seed=1), normal(3, 1, 2, seed=2)
     k[1] = 1e30
-    results = value_and_gradients(partial(refgrad.dot_product_attention, **masking), q, k, v)
+    results = value_and_gradients(partial(function, **masking), q, k, v)
     for x in results:
         assert np.isfinite(x).all()
         assert np.all(x[0] != 0)
@@ -160,11 +311,19 @@ X = np.ones((1, 4, 2, 2), np.float32)
         ("dot_product_attention", (X, X, X), {"mask": np.ones(4)}, "boolean"),
         ("dot_product_attention", (X, X, X), {"query_seq_lengths": np.int32([1, 2])}, "1 integers"),
         ("dot_product_attention", (X, X, X), {"implementation": "cudnn"}, "cudnn"),
+        ("dot_product_attention", (X, X, X), {"local_window_size": 1.5}, "an integer or two"),
+        ("dot_product_attention", (X, X, X), {"scale": 1j}, "must be real"),
+        ("dot_product_attention", (X, X, X), {"dtype": "int32"}, "a real float"),
+        ("dot_product_attention", (X, X, X), {"dropout_rate": 0.1}, "needs a dropout_rng"),
+        ("dot_product_attention", (X, X, X), {"dropout_rate": -0.1}, "between 0 and 1"),
+        ("rotary_embedding", (X,), {"base": np.nan}, "positive"),
         ("rotary_embedding", (X[..., :1],), {}, "even"),
         ("rotary_embedding", (X, np.ones(4)), {}, "integers"),
         ("rotary_embedding", (X, np.ones((3, 4), np.int32)), {}, "do not broadcast"),
     ],
 )
 def test_errors(name, args, options, cause):
-    with pytest.raises((ValueError, TypeError), match=f"^{name}: .*{cause}"):
-        getattr(refgrad, name)(*args, **options)
+    rule = getattr(refgrad, name).rule
+    for function in (rule.function, rule.specification):
+        with pytest.raises((ValueError, TypeError), match=f"^{name}: .*{cause}"):
+            function(*args, **options)

@@ -37,6 +37,12 @@ def assert_all_close(got, expected, rtol=1e-5, atol=0.0):
         np.testing.assert_allclose(a, b, rtol, atol)
 
 
+@pytest.fixture(params=["function", "specification"])
+def named(request):
+    """Looks up an op, as users get it or as its specification."""
+    return lambda name: getattr(CATALOGUE[name], request.param)
+
+
 def as_optax_wants(function):
     if function is not optax.losses.ctc_loss:
         return function
@@ -94,6 +100,56 @@ def test_a_row_of_minus_infinity_gets_no_gradient_and_nan_propagates(loss):
     assert all(np.isnan(y).all() for y in loss_and_gradients(loss, np.float32([0, 1, NAN])))
 
 
+@pytest.mark.parametrize("kind", ["integer", "linear"])
+@pytest.mark.parametrize(
+    ("logits", "expected"),
+    [
+        ([INF, 0, 1], (0, [0, 0, 0])),
+        ([0, INF, 1], (INF, [-1, 1, 0])),
+        ([0, 1, INF], (INF, [-1, 0, 1])),
+    ],
+)
+def test_a_logit_of_infinity_takes_all_the_probability(kind, logits, expected):
+    assert_all_close(loss_and_gradients(CLASS_LOSSES[kind], np.float32(logits)), expected)
+
+
+NONE_PADDED = np.zeros((1, 1), bool)
+LABELLED = {
+    "nll_loss": lambda x, label: (x, label),
+    "softmax_cross_entropy_with_integer_labels": lambda x, label: (x, label),
+    "linear_cross_entropy": lambda x, label: (np.float32([1]), x[None], label),
+    "ctc_loss": lambda x, label: (x[None, None], NONE_PADDED, label[None, None], NONE_PADDED),
+}
+
+
+@pytest.mark.parametrize("name", LABELLED)
+def test_labels_wrap_in_no_dtype(name, named):
+    x = np.random.default_rng(0).standard_normal(300, np.float32)
+
+    def at(label, dtype):
+        return loss_and_gradients(named(name), *LABELLED[name](x, np.array(label, dtype)))
+
+    assert_all_close(at(200, np.uint8), at(200, np.int32))
+    assert_all_close(at(-100, np.int8), at(200, np.int32))
+    assert np.isnan(at(2**32 - 1, np.uint32)[0])
+    with jax.enable_x64(True):
+        assert np.isnan(at(2**32 + 1, np.int64)[0])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("rule", LOSSES, ids=lambda rule: rule.op.name)
+def test_half_types_are_as_accurate_as_plain_jax(rule, dtype):
+    args, kwargs = rule.op.cases[0].at(m=16, n=16).draw(dtype)
+    wide = jax.tree.map(lambda x: np.float32(x) if is_inexact(x) else x, (args, kwargs))
+    exact = loss_and_gradients(rule.op.twin, *wide[0], g=1, **wide[1])
+    ours, theirs = (
+        loss_and_gradients(f, *args, g=1, **kwargs) for f in (rule.function, rule.op.twin)
+    )
+    for our, their, truth in zip(ours, theirs, exact, strict=True):
+        our_error, their_error = (np.linalg.norm(np.float32(y) - truth) for y in (our, their))
+        assert our_error <= 1.1 * np.nan_to_num(their_error, nan=INF)
+
+
 def test_a_confident_loss_is_not_rounded_to_zero():
     np.testing.assert_allclose(integer_loss(np.float32([40, 0]), 0), np.exp(-40), rtol=1e-5)
 
@@ -107,9 +163,9 @@ def test_a_confident_loss_is_not_rounded_to_zero():
         ("cosine_similarity", np.float32([[0.3, 0.7, NAN], [1, 0, 0]])),
     ],
 )
-def test_masked_entries_and_rows_add_nothing(name, other):
+def test_masked_entries_and_rows_add_nothing(name, other, named):
     x, where = np.float32([[1, 2, NAN], [INF, 0, 1]]), np.array([[1, 1, 0], [0, 0, 0]], bool)
-    value, *gradients = loss_and_gradients(getattr(refgrad, name), x, other, where=where)
+    value, *gradients = loss_and_gradients(named(name), x, other, where=where)
     visible = other[0, :2] if other.ndim == 2 else other[0]
     expected, *visible_gradients = loss_and_gradients(
         getattr(optax.losses, name), x[0, :2], visible
@@ -124,13 +180,20 @@ def test_masked_entries_and_rows_add_nothing(name, other):
         ("cross_entropy", [1, 0], [1, 0], (0, [-1, 0], [0, 0])),
         ("softmax_cross_entropy", [3, -INF], [1, 0], (0, [0, 0], [0, 0])),
         ("kl_divergence", [0, -INF, -1], [1, 0, 0], (0, [-1, 0, 0], [1, 0, 0])),
+        ("kl_divergence", [0, NAN], [1, 0], (0, [-1, 0], [1, 0])),
         ("sigmoid_binary_cross_entropy", [INF, -INF], [1, 0], ([0, 0], [0, 0], [0, 0])),
         ("cosine_similarity", [0, 0], [3, 4], (0, [0, 0], [0, 0])),
     ],
 )
-def test_zero_weights_cancel_infinities(name, x, targets, expected):
-    got = loss_and_gradients(getattr(refgrad, name), np.float32(x), np.float32(targets), g=1)
+def test_zero_weights_cancel_infinities(name, x, targets, expected, named):
+    got = loss_and_gradients(named(name), np.float32(x), np.float32(targets), g=1)
     assert_all_close(got, expected)
+
+
+@pytest.mark.parametrize("name", ["softmax_cross_entropy", "sigmoid_binary_cross_entropy"])
+def test_a_missing_label_that_is_ignored_gets_gradient_zero(name, named):
+    *_, by_labels = loss_and_gradients(named(name), np.float32([1, -2]), np.float32([NAN, 1]), g=0)
+    np.testing.assert_array_equal(by_labels, 0)
 
 
 def test_a_confident_binary_slope_keeps_its_digits():
@@ -140,9 +203,9 @@ def test_a_confident_binary_slope_keeps_its_digits():
 
 
 @pytest.mark.parametrize("name", ["nll_loss", "softmax_cross_entropy_with_integer_labels"])
-def test_an_ignored_label_out_of_range_leaves_no_nan_in_the_gradient(name):
+def test_an_ignored_label_out_of_range_leaves_no_nan_in_the_gradient(name, named):
     x, labels = np.ones((2, 3), np.float32), np.array([-100, 3])
-    value, gradient = loss_and_gradients(getattr(refgrad, name), x, labels, g=0)
+    value, gradient = loss_and_gradients(named(name), x, labels, g=0)
     assert_all_close([value, gradient], [NAN, 0])
 
 
@@ -182,7 +245,7 @@ def test_linear_cross_entropy_never_holds_the_logits():
         assert memory.temp_size_in_bytes < 4 * rows * classes / 20
 
 
-def test_ctc_loss_is_the_sum_over_every_alignment():
+def test_ctc_loss_is_the_sum_over_every_alignment(named):
     logits, labels = np.random.default_rng(0).standard_normal((6, 3), np.float32), [1, 1, 2]
     logits[1, 2] = -INF
     skipped = np.arange(6) == 2
@@ -200,7 +263,7 @@ def test_ctc_loss_is_the_sum_over_every_alignment():
 
     def ours(logits):
         padded, gaps = np.array([[*labels, -7]]), np.array([[0, 0, 0, 1]])
-        return refgrad.ctc_loss(logits[None], skipped[None], padded, gaps)[0]
+        return named("ctc_loss")(logits[None], skipped[None], padded, gaps)[0]
 
     assert_all_close(loss_and_gradients(ours, logits), loss_and_gradients(enumerated, logits))
 
@@ -215,11 +278,17 @@ def test_ctc_loss_of_a_long_sequence_matches_float64():
     assert_all_close(loss_and_gradients(refgrad.ctc_loss, logits, *rest), expected, atol=5e-4)
 
 
-def test_ctc_loss_keeps_the_nan_of_a_padded_frame_out():
+def test_ctc_loss_keeps_the_nan_of_a_padded_frame_out(named):
     logits = np.float32([[[0, 0], [NAN, INF]]])
     rest = np.array([[False, True]]), np.array([[1]]), np.array([[False]])
-    got = loss_and_gradients(refgrad.ctc_loss, logits, *rest)
+    got = loss_and_gradients(named("ctc_loss"), logits, *rest)
     assert_all_close(got, ([np.log(2)], [[[0.5, -0.5], [0, 0]]]))
+
+
+@pytest.mark.parametrize("blank_id", [0.5, -1, 2])
+def test_ctc_loss_refuses_a_blank_that_is_no_class(blank_id, named):
+    with pytest.raises(ValueError, match="not one of the 2 classes"):
+        named("ctc_loss")(*LABELLED["ctc_loss"](np.ones(2), np.array(1)), blank_id=blank_id)
 
 
 MATRIX, ROW, LABELS = np.ones((2, 3)), np.ones(3), np.zeros((2, 3), int)
@@ -246,6 +315,6 @@ MATRIX, ROW, LABELS = np.ones((2, 3)), np.ones(3), np.zeros((2, 3), int)
         ("softmax_cross_entropy", (1j * ROW, ROW), TypeError, "must be real"),
     ],
 )
-def test_bad_arguments_raise_with_their_cause(name, args, error, cause):
+def test_bad_arguments_raise_with_their_cause(name, args, error, cause, named):
     with pytest.raises(error, match=f"{name}: .*{cause}"):
-        getattr(refgrad, name)(*args)
+        named(name)(*args)

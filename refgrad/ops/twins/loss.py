@@ -7,15 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.core import Axis
-from refgrad.ops.support.labels import class_mask, one_class_axis
+from refgrad.ops.arguments.loss import class_mask
 
 
 def cross_entropy(probabilities: Array, targets: Array) -> Array:
     return -jnp.sum(targets * jnp.log(probabilities), -1)
-
-
-def nll_loss(log_probabilities: Array, labels: Array) -> Array:
-    return -jnp.take_along_axis(log_probabilities, labels[..., None], -1)[..., 0]
 
 
 def softmax_cross_entropy(
@@ -28,8 +24,8 @@ def softmax_cross_entropy(
 def integer_cross_entropy(
     logits: Array, labels: Array, axis: int = -1, where: Array | None = None
 ) -> Array:
-    logits, labels, axis, where = one_class_axis(logits, labels, axis, where)
-    own = jnp.take_along_axis(logits, labels, axis).squeeze(axis)
+    where = class_mask(where, logits.ndim, axis)
+    own = jnp.take_along_axis(logits, jnp.expand_dims(labels, axis), axis).squeeze(axis)
     loss = jax.nn.logsumexp(logits, axis, where=where) - own
     return loss if where is None else jnp.where(where.any(axis), loss, 0)
 
@@ -93,5 +89,5 @@ def ctc_loss(
     (on_blank, on_label), _ = lax.scan(
         step, (jnp.pad(on_label, ((0, 0), (1, 0))), on_label), frames
     )
-    lengths = jnp.sum(label_paddings == 0, 1)
-    return nll_loss(jnp.logaddexp(on_blank, previous(on_label)), lengths)
+    lengths = jnp.sum(label_paddings == 0, 1, keepdims=True)
+    return -jnp.take_along_axis(jnp.logaddexp(on_blank, previous(on_label)), lengths, 1)[:, 0]

@@ -1,13 +1,15 @@
-"""Vectors as a direction and a length, without overflow or underflow."""
+"""The cosine of two vectors, each as a direction and a length so that nothing overflows."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from numpy.lib.array_utils import normalize_axis_tuple
 
-from refgrad.core import ArrayLike, Axis, BoolArray, inexact
+from refgrad.core import Axis
+from refgrad.ops.arguments.loss import vectors
 from refgrad.ops.formulas.exponentials import masked
+
+HEADROOM = 8  # keeps the reciprocal of the largest float from being flushed to 0
 
 
 class Direction(NamedTuple):
@@ -24,7 +26,7 @@ def direction(x: Array, floor: Array, axis: Axis) -> Direction:
     limits = jnp.finfo(x.dtype)
     largest = jnp.max(jnp.abs(x), axis, keepdims=True, initial=0)
     size = jnp.maximum(largest, jnp.sqrt(jnp.maximum(lax.stop_gradient(floor), 0)))
-    shrink = lax.stop_gradient(1 / jnp.clip(size, limits.tiny, limits.max / 8))
+    shrink = lax.stop_gradient(1 / jnp.clip(size, limits.tiny, limits.max / HEADROOM))
     scaled = x * shrink
     square, least = jnp.sum(scaled * scaled, axis, keepdims=True), floor * shrink * shrink
     floored = square < least
@@ -34,22 +36,19 @@ def direction(x: Array, floor: Array, axis: Axis) -> Direction:
 
 
 def directions(
-    a: ArrayLike, b: ArrayLike, floor: ArrayLike, axis: Axis, where: BoolArray | None
+    a: Array, b: Array, floor: Array, axis: Axis, where: Array | None
 ) -> tuple[Direction, Direction]:
-    """Of two arrays of vectors that broadcast against each other, in one dtype and rank."""
-    dtype = jnp.result_type(inexact(a), b, floor)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"the vectors must be real, not {dtype}")
-    a, b = (masked(jnp.asarray(x, dtype), where, 0) for x in (a, b))
-    rank = max(a.ndim, b.ndim)
-    a, b = (lax.broadcast_to_rank(x, rank) for x in (a, b))
-    axes = range(rank) if axis is None else normalize_axis_tuple(axis, rank)
-    if any(a.shape[i] != b.shape[i] for i in axes):
-        raise ValueError(f"the shapes {a.shape} and {b.shape} differ along axis {axis}")
-    floor = jnp.asarray(floor, dtype)
-    return direction(a, floor, axis), direction(b, floor, axis)
+    a, b, floor = vectors(a, b, floor, axis, where)
+    return direction(masked(a, where, 0), floor, axis), direction(masked(b, where, 0), floor, axis)
 
 
 def cosine(a: Direction, b: Direction, axis: Axis) -> Array:
     """With the reduced axes kept."""
     return jnp.sum(a.scaled * b.scaled, axis, keepdims=True) * a.inverse * b.inverse
+
+
+def forward(
+    predictions: Array, targets: Array, epsilon: Array, axis: Axis, where: Array | None
+) -> tuple[Array, None]:
+    a, b = directions(predictions, targets, epsilon, axis, where)
+    return jnp.squeeze(cosine(a, b, axis), axis), None

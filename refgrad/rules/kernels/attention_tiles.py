@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from refgrad.core import sum_to
-from refgrad.ops.support.platforms import largest_divisor
+from refgrad.rules.numerics.platforms import largest_divisor
 
 TILED = "bkts"
-SHORT_SCORES = 2**21
+SHORT_SCORES = 2**21  # the least room in a tile, for sequences of up to two tiles' rows
 WIDTHS = 4  # each width of tile is compiled apart, so widths are rounded up to this many
 
 
