@@ -4,15 +4,19 @@ A sequence of N labels has N label states, and N + 1 blank states around them. T
 comes last, so that a step along the states is a contiguous slice.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.core import BoolArray, IntArray
-from refgrad.ops.formulas.exponentials import below_peak, nonzero, peak
-from refgrad.ops.support.labels import wrapped
+from refgrad.core import widened
+from refgrad.ops.arguments.loss import floats, transcripts
+from refgrad.ops.formulas.exponentials import below_peak, nonzero
+from refgrad.rules.kernels.integer_cross_entropy import below, peak_of, wrapped
+
+Odds = tuple[list[Array], list[Array]]
 
 IMPOSSIBLE = -1e30  # the logarithm of 0, kept finite so that differences of it are not NaN
 
@@ -38,27 +42,29 @@ class Paths(NamedTuple):
     after: States  # the last frame
 
 
+def forward(
+    logits: Array,
+    logit_paddings: Array,
+    labels: Array,
+    label_paddings: Array,
+    blank_id: int,
+    log_epsilon: float,
+) -> tuple[Array, tuple[Lattice, Paths]]:
+    logits = widened(floats(logits))
+    labels = transcripts(logits, logit_paddings, labels, label_paddings, blank_id)
+    lattice = lattice_of(logits, logit_paddings, labels, label_paddings, blank_id, log_epsilon)
+    loss, paths = loss_of(logits, lattice, log_epsilon)
+    return loss, (lattice, paths)
+
+
 def lattice_of(
     logits: Array,
-    logit_paddings: BoolArray,
-    labels: IntArray,
-    label_paddings: BoolArray,
+    logit_paddings: Array,
+    labels: Array,
+    label_paddings: Array,
     blank_id: int,
     log_epsilon: float,
 ) -> Lattice:
-    frames, spelling = jnp.shape(logit_paddings), jnp.shape(labels)
-    if logits.ndim != 3 or logits.shape[:2] != frames:
-        raise ValueError(
-            "logits and logit_paddings must have the shapes [batch, frames, classes] and "
-            f"[batch, frames], not {logits.shape} and {frames}"
-        )
-    if spelling[:-1] != frames[:1] or spelling != jnp.shape(label_paddings):
-        raise ValueError(
-            f"labels and label_paddings must both have the shape [{frames[0]}, length], not "
-            f"{spelling} and {jnp.shape(label_paddings)}"
-        )
-    if not 0 <= blank_id < logits.shape[2]:
-        raise ValueError(f"blank_id {blank_id} is not one of the {logits.shape[2]} classes")
     padded = jnp.transpose(label_paddings) != 0
     labels = jnp.where(padded, blank_id, wrapped(labels, logits.shape[2]).T)
     classes = shifted(labels, 1, 0, blank_id)
@@ -91,9 +97,9 @@ def log_sum(terms: list[Array]) -> Array:
 
 def loss_of(logits: Array, lattice: Lattice, log_epsilon: float) -> tuple[Array, Paths]:
     """Paths are scored from each frame's largest logit, and normalized once at the end."""
-    largest = peak(logits, -1)
+    largest = peak_of(logits, -1)
     emitted = jax.vmap(_emitted, (0, 1), 2)(logits, lattice.classes)
-    scores = jnp.maximum(emitted - largest.transpose(1, 2, 0), IMPOSSIBLE)
+    scores = jnp.maximum(below(emitted, largest.transpose(1, 2, 0)), IMPOSSIBLE)
 
     def step(states: States, frame: tuple[Array, Array]) -> tuple[States, States]:
         score, skipped = frame
@@ -113,3 +119,49 @@ def loss_of(logits: Array, lattice: Lattice, log_epsilon: float) -> tuple[Array,
 def _emitted(logits: Array, classes: Array) -> Array:
     """One example's logits for the classes of its states, and NaN for a class out of range."""
     return logits.at[:, classes].get(mode="fill", wrap_negative_indices=False)
+
+
+def posteriors(lattice: Lattice, paths: Paths, classes: int) -> Array:
+    """[B, T, K]: the probability that each frame emits each class.
+
+    The scan carries alpha times beta, the probability that a path is in each state. That lies
+    between 0 and 1, so it needs no logarithms: each state hands its share back in proportion to
+    the ways into it.
+    """
+
+    def step(occupancy: States, frame: tuple[Odds, Array]) -> tuple[States, Array]:
+        odds, skipped = frame
+        earlier = _handed_back(occupancy, odds)
+        kept = States(*(jnp.where(skipped, old, new) for old, new in zip(occupancy, earlier)))
+        blank = jnp.sum(occupancy.blanks, 0, keepdims=True)
+        return kept, jnp.concatenate([blank, occupancy.labels])
+
+    end = States(lattice.end.astype(lattice.leaps.dtype), jnp.zeros_like(paths.after.labels))
+    last = _handed_back(end, _odds(paths.after, lattice.leaps))
+    frames = _odds(paths.before, lattice.leaps), lattice.skipped
+    _, emissions = lax.scan(step, last, frames, reverse=True)
+    one_hot = (lattice.classes[..., None] == jnp.arange(classes)).astype(emissions.dtype)
+    return jnp.einsum("tnb,nbk->btk", emissions, one_hot, precision=lax.Precision.HIGHEST)
+
+
+def _odds(states: States, leaps: Array) -> Odds:
+    """The weight of each way into each state, relative to the likeliest."""
+
+    def relative(ways: list[Array]) -> list[Array]:
+        largest = lax.stop_gradient(functools.reduce(jnp.maximum, ways))
+        return [jnp.exp(way - largest) for way in ways]
+
+    into_blanks, into_labels = routes(states, leaps)
+    return relative(into_blanks), relative(into_labels)
+
+
+def _handed_back(occupancy: States, odds: Odds) -> States:
+    """The occupancy one frame earlier."""
+    (wait, leave), (hold, enter, leap) = odds
+    blanks = occupancy.blanks / (wait + leave)
+    labels = occupancy.labels / (hold + enter + leap)
+    leaping = shifted(labels * leap, 0, 1, 0)
+    return States(
+        blanks * wait + shifted(labels * enter, 0, 1, 0),
+        labels * hold + (blanks * leave + leaping)[1:],
+    )
