@@ -32,8 +32,9 @@ from refgrad.core import (
     values,
     widened,
 )
-from refgrad.ops.support import knots, windows
-from refgrad.ops.support.windows import Mode
+from refgrad.ops.arguments import indices as windows
+from refgrad.ops.arguments.indices import Mode
+from refgrad.ops.formulas import knots
 
 selection = functools.partial(op, dtypes=INEXACT, promote=False, widen=False)
 

@@ -29,7 +29,7 @@ from refgrad.core import (
     widened,
 )
 from refgrad.core.dtypes import converted
-from refgrad.ops.support import entropy, gamma, gaussian
+from refgrad.ops.formulas import entropy, gamma, gaussian
 
 PROBABILITIES = between(0.05, 0.95)
 BETWEEN_POLES = Domain(

@@ -24,7 +24,7 @@ from refgrad.core import (
     op,
     pointwise,
 )
-from refgrad.ops.support import half_turns
+from refgrad.ops.formulas import half_turns
 
 UNIT = between(-0.9, 0.9)
 WIDE = case(between(-9, 9)("n k"))

@@ -6,8 +6,8 @@ from refgrad.core import Array, rule, sum_to
 from refgrad.ops import activation as ops
 from refgrad.ops.arguments.ordered import real_only
 from refgrad.ops.formulas import sigmoids
+from refgrad.rules.kernels import gated_activations as gates
 from refgrad.rules.numerics.piecewise import hinged, passed
-from refgrad.rules.support import gates
 
 Pair = tuple[Array, Array]
 

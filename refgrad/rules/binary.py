@@ -8,9 +8,9 @@ from jax import lax
 from refgrad.core import Array, Shaped, rule, sum_to
 from refgrad.ops import binary as ops
 from refgrad.ops.formulas import sigmoids
+from refgrad.rules.kernels import power as powers
 from refgrad.rules.numerics.piecewise import passed
 from refgrad.rules.numerics.poles import over, times
-from refgrad.rules.support import powers
 
 Pair = tuple[Array, Array]
 

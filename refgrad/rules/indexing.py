@@ -10,12 +10,13 @@ from jax.lax import ScatterDimensionNumbers
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import indexing as ops
-from refgrad.ops.support import knots, windows
-from refgrad.ops.support.knots import End
-from refgrad.ops.support.windows import Mode
-from refgrad.rules.support import ranking
-from refgrad.rules.support.placement import added_along, added_at, placed, spread, summed_into
-from refgrad.rules.support.slopes import times_slope
+from refgrad.ops.arguments import indices as windows
+from refgrad.ops.arguments.indices import Mode
+from refgrad.ops.formulas import knots
+from refgrad.ops.formulas.knots import End
+from refgrad.rules.kernels import ranking
+from refgrad.rules.kernels.interp import times_slope
+from refgrad.rules.numerics.placement import added_along, added_at, placed, spread, summed_into
 
 
 @rule(ops.take)

@@ -10,8 +10,8 @@ from jax import lax
 
 from refgrad.core import Array, Axis, Shaped, rule, sum_to
 from refgrad.ops import shape as ops
-from refgrad.rules.support import padding
-from refgrad.rules.support.placement import added_at, on_diagonal
+from refgrad.rules.kernels import pad as padding
+from refgrad.rules.numerics.placement import added_at, on_diagonal
 
 
 @rule(ops.reshape)

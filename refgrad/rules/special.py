@@ -6,14 +6,14 @@ import jax.numpy as jnp
 
 from refgrad.core import Array, rule, widened
 from refgrad.ops import special as ops
-from refgrad.ops.support import gamma
-from refgrad.ops.support.entropy import log_ratio, positive_pair, unless_masked
-from refgrad.ops.support.gaussian import SQRT_2PI
+from refgrad.ops.formulas import gamma
+from refgrad.ops.formulas.entropy import log_ratio, positive_pair, unless_masked
+from refgrad.ops.formulas.gaussian import SQRT_2PI
+from refgrad.rules.kernels.bessel import i0e_slope, i1e_slope
+from refgrad.rules.kernels.gamma import digamma_rise, trigamma
+from refgrad.rules.kernels.gaussian import erf_slope, log_ndtr_slope, quantile_slope
+from refgrad.rules.numerics.elementary import one_plus_log
 from refgrad.rules.numerics.poles import over, times
-from refgrad.rules.support.bessel import i0e_slope, i1e_slope
-from refgrad.rules.support.elementary import one_plus_log
-from refgrad.rules.support.gamma import digamma_rise, trigamma
-from refgrad.rules.support.gaussian import erf_slope, log_ndtr_slope, quantile_slope
 
 
 @rule(ops.erf)

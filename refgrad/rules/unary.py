@@ -8,13 +8,13 @@ from jax import lax
 from refgrad.core import Array, Shaped, rule
 from refgrad.core.dtypes import is_complex, is_inexact
 from refgrad.ops import unary as ops
-from refgrad.rules.numerics.poles import over, times
-from refgrad.rules.support.elementary import (
+from refgrad.rules.numerics.elementary import (
     sech_squared,
     sinc_slope,
     sqrt_one_minus_square,
     sqrt_one_plus_square,
 )
+from refgrad.rules.numerics.poles import over, times
 
 
 @rule(ops.negative)

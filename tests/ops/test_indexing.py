@@ -8,7 +8,7 @@ from jax import lax
 
 import refgrad
 from refgrad.ops.indexing import BLOCKS, ROWS
-from refgrad.rules.support import ranking
+from refgrad.rules.kernels import ranking
 
 INF, NAN = np.inf, np.nan
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)

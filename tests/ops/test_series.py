@@ -4,8 +4,8 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from refgrad.ops.support import gaussian
-from refgrad.rules.support import bessel
+from refgrad.ops.formulas import gaussian
+from refgrad.rules.kernels import bessel
 from tests.ops.truths.special import i0e_slope, i1e_slope, mills_ratio
 
 

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.ops.support.polynomials import chebyshev_series
+from refgrad.ops.formulas.polynomials import chebyshev_series
 
 SQRT_2PI = math.sqrt(2 * math.pi)
 FAR_TAIL = -10  # the distribution function is still a normal float32 here

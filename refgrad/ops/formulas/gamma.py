@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.core.dtypes import needs_x64
-from refgrad.ops.support.half_turns import fraction, pi_cot_pi
-from refgrad.ops.support.polynomials import divided_difference, horner
+from refgrad.ops.formulas.half_turns import fraction, pi_cot_pi
+from refgrad.ops.formulas.polynomials import divided_difference, horner
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4...
 STIRLING_FROM = 10

@@ -13,8 +13,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from refgrad.ops.activation import GELU_CUBIC, GELU_LINEAR, gelu_rate
+from refgrad.ops.formulas.polynomials import horner
 from refgrad.ops.formulas.sigmoids import decay_root, magnitude
-from refgrad.ops.support.polynomials import horner
 
 
 class Valley(NamedTuple):

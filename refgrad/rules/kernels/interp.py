@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.support.knots import End, Table
+from refgrad.ops.formulas.knots import End, Table
 
 
 def times_slope(g: Array, table: Table, i: Array) -> Array:

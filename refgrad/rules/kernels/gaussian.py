@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.ops.support.gaussian import SQRT_2PI, hazard
+from refgrad.ops.formulas.gaussian import SQRT_2PI, hazard
 
 
 def erf_slope(x: Array) -> Array:

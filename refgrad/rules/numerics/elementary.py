@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.core.dtypes import is_complex
-from refgrad.ops.support.half_turns import central_sinc_slope, cos_pi
-from refgrad.ops.support.polynomials import horner
+from refgrad.ops.formulas.half_turns import central_sinc_slope, cos_pi
+from refgrad.ops.formulas.polynomials import horner
 
 NEAR_INVERSE_E = 0.3678794503211975  # a float32, so that subtracting it is exact
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from refgrad.ops.support.polynomials import chebyshev_series
+from refgrad.ops.formulas.polynomials import chebyshev_series
 
 I0E_NEAR = (
     -0.45909058178593726, 0.40264533075460057, -0.11140499701673214, 0.022667512297594,

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from refgrad.ops.support.gamma import asymptotics, boost, digamma_gap, reflected
-from refgrad.ops.support.half_turns import fraction, pi_cot_pi, sin_pi_over_pi
-from refgrad.ops.support.polynomials import horner
+from refgrad.ops.formulas.gamma import asymptotics, boost, digamma_gap, reflected
+from refgrad.ops.formulas.half_turns import fraction, pi_cot_pi, sin_pi_over_pi
+from refgrad.ops.formulas.polynomials import horner
 
 
 def trigamma(x: Array) -> Array:

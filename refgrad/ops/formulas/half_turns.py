@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.core.dtypes import is_complex, needs_x64
-from refgrad.ops.support.polynomials import horner
+from refgrad.ops.formulas.polynomials import horner
 
 
 def fraction(x: Array) -> Array:
