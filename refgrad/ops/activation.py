@@ -29,11 +29,6 @@ from refgrad.core import (
 from refgrad.ops.arguments.ordered import real_only
 from refgrad.ops.formulas import sigmoids
 
-SELU_ALPHA = 1.6732632423543772
-SELU_SCALE = 1.0507009873554805
-GELU_LINEAR = math.sqrt(2 / math.pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
-
 WIDE = between(-8, 8)
 TAILS = case(values([-30.0, -9.0, 0.0, 9.0, 30.0])).only(*FLOATS)
 
@@ -75,7 +70,7 @@ def sigmoid(x: ArrayLike) -> Array:
 @op(_smooth(), dtypes=INEXACT, twin=jax.nn.silu)
 def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`, also called swish. It is 0 at `-inf`."""
-    return sigmoids.gated(inexact(x))
+    return jax.nn.silu(_zero_for_minus_infinity(x))
 
 
 @op(pointwise(WIDE, _kinks(0.0, 6.0)), twin=jax.nn.relu6, widen=False)
@@ -108,7 +103,7 @@ def prelu(x: ArrayLike, alpha: ArrayLike, axis: int = -1) -> Array:
 
     The slope at 0 is the number between `alpha` and 1 that is nearest to 0.
     """
-    return jax.nn.leaky_relu(real_only(x), per_channel(jnp.asarray(alpha), jnp.shape(x), axis))
+    return jax.nn.leaky_relu(real_only(x), _per_channel(jnp.asarray(alpha), jnp.shape(x), axis))
 
 
 @op(_with_parameter(POSITIVE))
@@ -147,20 +142,20 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     With `approximate`, that function is `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`.
     Neither form cancels in the left tail, and both are 0 at `-inf`.
     """
-    x = jnp.asarray(x, inexact(x).dtype)  # strongly typed, as in JAX
-    if approximate:
-        return sigmoids.gated(x, gelu_rate(x))
-    return jnp.maximum(x, -sigmoids.SATURATED) / 2 * jax.lax.erfc(x * -math.sqrt(0.5))
+    if approximate not in (True, False):
+        raise ValueError(f"approximate must be True or False, not {approximate!r}")
+    x = _zero_for_minus_infinity(x)
+    if not approximate:
+        return jax.nn.gelu(real_only(x), approximate=False)
+    x = jnp.asarray(x, x.dtype)  # strongly typed, as in JAX
+    return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 @op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.mish)
 def mish(x: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`. It is 0 at `-inf`."""
-    x = inexact(jnp.add(x, 0))  # promotes as `softplus` does
-    size, right = sigmoids.magnitude(x), x.real > 0
-    root, e = sigmoids.decay_root(x)
-    numerator = jnp.where(right, x * (1 + 2 * e), -size * (2 + e) * root * root)
-    return numerator / jnp.where(right, 1 + 2 * e * (1 + e), 2 + e * (2 + e))
+    x = _zero_for_minus_infinity(jnp.add(x, 0))  # promotes as `softplus` does
+    return x * jnp.tanh(sigmoids.softplus(x))
 
 
 @op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.log_sigmoid)
@@ -219,7 +214,7 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
     if x.shape[np.lib.array_utils.normalize_axis_index(axis, x.ndim)] % 2:
         raise ValueError(f"axis {axis} of shape {x.shape} must have an even size")
     value, gate = jnp.split(x, 2, axis)
-    return sigmoids.times_sigmoid(value, gate)
+    return value * sigmoids.sigmoid(gate)
 
 
 @op(
@@ -234,14 +229,7 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
 )
 def swiglu(gate: ArrayLike, value: ArrayLike) -> Array:
     """`silu(gate) * value`."""
-    return sigmoids.gated(inexact(gate), factor=value)
-
-
-def _dropout_twin(
-    x: Array, key: Array, rate: float = 0.5, *, broadcast_dims: tuple[int, ...] = ()
-) -> Array:
-    kept = jax.random.bernoulli(key, np.float32(1 - rate), _mask_shape(x.shape, broadcast_dims))
-    return rescaled(x, kept, rate)
+    return silu(gate) * value
 
 
 @op(
@@ -253,7 +241,6 @@ def _dropout_twin(
         case(REALS("0 n"), KEY),
     ],
     dtypes=INEXACT,
-    twin=_dropout_twin,
 )
 def dropout(
     x: ArrayLike, key: KeyArray, rate: float = 0.5, *, broadcast_dims: tuple[int, ...] = ()
@@ -264,31 +251,22 @@ def dropout(
     `jax.random.bernoulli` draws from `key` in float32, whether or not x64 is enabled. A dropped
     entry gets gradient 0.
     """
-    x = inexact(x)
-    return rescaled(x, dropout_mask(x.shape, key, rate, broadcast_dims), rate)
-
-
-def gelu_rate(x: Array) -> Array:
-    """The approximate gelu is `x * sigmoid(2 * gelu_rate(x) * x)`."""
-    return GELU_LINEAR + GELU_CUBIC * (x * x)
-
-
-def dropout_mask(
-    shape: tuple[int, ...], key: Array, rate: float, broadcast_dims: tuple[int, ...]
-) -> Array:
-    """True for the entries that are kept."""
     if not 0 <= rate <= 1:
         raise ValueError(f"rate must be between 0 and 1, not {rate}")
-    # A uniform float32 is the top 23 of 32 random bits, so integers can be compared instead.
-    bits = jax.random.bits(key, _mask_shape(shape, broadcast_dims), jnp.uint32)
-    return bits >> 9 < math.ceil(np.float32(1 - rate) * 2**23)
-
-
-def rescaled(x: Array, kept: Array, rate: float) -> Array:
+    x = inexact(x)
+    shared = np.lib.array_utils.normalize_axis_tuple(broadcast_dims, x.ndim)
+    shape = [1 if axis in shared else size for axis, size in enumerate(x.shape)]
+    kept = jax.random.bernoulli(key, np.float32(1 - rate), shape)
     return jnp.where(kept, x / ((1 - rate) or 1), 0)
 
 
-def per_channel(alpha: Array, shape: tuple[int, ...], axis: int) -> Array:
+def _zero_for_minus_infinity(x: ArrayLike) -> Array:
+    """`x` times a gate tends to 0 at `-inf`, where the product itself is NaN."""
+    x = inexact(x)
+    return jnp.where(x == -jnp.inf, 0, x)
+
+
+def _per_channel(alpha: Array, shape: tuple[int, ...], axis: int) -> Array:
     """`alpha`, shaped to broadcast along `axis` of `shape`."""
     if alpha.ndim == 0 and not shape:
         return alpha
@@ -298,8 +276,3 @@ def per_channel(alpha: Array, shape: tuple[int, ...], axis: int) -> Array:
             f"alpha must be a scalar or have shape {(shape[axis],)}, not {alpha.shape}"
         )
     return alpha.reshape(alpha.shape + (1,) * (len(shape) - axis - 1))
-
-
-def _mask_shape(shape: tuple[int, ...], broadcast_dims: tuple[int, ...]) -> tuple[int, ...]:
-    shared = np.lib.array_utils.normalize_axis_tuple(broadcast_dims, len(shape))
-    return tuple(1 if axis in shared else size for axis, size in enumerate(shape))

@@ -32,9 +32,7 @@ from refgrad.core import (
     values,
     widened,
 )
-from refgrad.ops.arguments import indices as windows
-from refgrad.ops.arguments.indices import Mode
-from refgrad.ops.formulas import knots
+from refgrad.ops.arguments.indices import Mode, slices, tuple_index
 
 selection = functools.partial(op, dtypes=INEXACT, promote=False, widen=False)
 
@@ -108,7 +106,7 @@ def gather_nd(
     counts from the end, and `mode` treats one out of range as JAX's indexing does.
     """
     data = jnp.asarray(data)
-    index = windows.tuple_index(data.shape, jnp.asarray(indices), batch_dims)
+    index = tuple_index(data.shape, jnp.asarray(indices), batch_dims)
     return data.at[index].get(mode=mode, fill_value=fill_value)  # type: ignore[arg-type]
 
 
@@ -137,7 +135,7 @@ def strided_slice(
     means all the rest.
     """
     data = jnp.asarray(data)
-    return data[windows.slices(data.shape, begin, end, strides, axes, slice_mode)]
+    return data[slices(data.shape, begin, end, strides, axes, slice_mode)]
 
 
 @selection(
@@ -242,6 +240,11 @@ SCATTERS = [
 ]
 
 
+def _check_updates(operand: Array, updates: Array) -> None:
+    if operand.dtype != updates.dtype:
+        raise TypeError(f"updates of {updates.dtype} do not fit an array of {operand.dtype}")
+
+
 @selection(cases=SCATTERS, twin=lax.scatter_add)
 def scatter_add(
     operand: ArrayLike,
@@ -258,10 +261,7 @@ def scatter_add(
     By default a window that does not fit, or has a negative index, is dropped and has no gradient.
     """
     operand, updates = jnp.asarray(operand), jnp.asarray(updates)
-    if operand.dtype != updates.dtype:
-        raise TypeError(
-            f"updates of {updates.dtype} cannot be added to an array of {operand.dtype}"
-        )
+    _check_updates(operand, updates)
     total = lax.scatter_add(
         operand if unique_indices else widened(operand),
         scatter_indices,
@@ -291,20 +291,16 @@ def scatter_set(
     backend, and it alone gets the gradient.
     """
     operand, indices, updates = map(jnp.asarray, (operand, scatter_indices, updates))
-    written, wins = windows.last_writers(
-        operand.shape, indices, updates.shape, dimension_numbers, mode
-    )
-    # A sum does not depend on the order of the writes, and adding -0 changes no value.
-    add = lax.scatter_max if operand.dtype == bool else lax.scatter_add
-    return add(
-        jnp.where(written, jnp.full_like(operand, -0.0), operand),
-        indices,
-        jnp.where(wins, updates, jnp.full_like(updates, -0.0)),
-        dimension_numbers,
-        indices_are_sorted=indices_are_sorted,
-        unique_indices=unique_indices,
-        mode=mode,
-    )
+    _check_updates(operand, updates)
+    # Number the entries of the updates window by window, and read the highest that lands.
+    window_axes = dimension_numbers.update_window_dims
+    last_axes = range(updates.ndim - len(window_axes), updates.ndim)
+    in_order = jnp.moveaxis(updates, window_axes, last_axes)
+    numbers = jnp.arange(updates.size, dtype=jnp.int32).reshape(in_order.shape)
+    numbers = jnp.moveaxis(numbers, last_axes, window_axes)
+    never = jnp.full_like(operand, -1, jnp.int32)
+    last = lax.scatter_max(never, indices, numbers, dimension_numbers, mode=mode)
+    return jnp.where(last >= 0, in_order.ravel()[last], operand) if updates.size else operand
 
 
 def _segments(*more: Case) -> list[Case]:
@@ -447,7 +443,6 @@ def _interp_case(x: Domain, shape: str, count: str, *more: object, **options: ob
         ),
     ],
     dtypes=INEXACT,
-    twin=jnp.interp,
     prepare=lambda arguments: {n: Static(x) for n, x in arguments.items() if isinstance(x, str)},
     promote=False,
 )
@@ -473,5 +468,4 @@ def interp(
         raise ValueError("period must be a scalar")
     if any(isinstance(end, str) and end != "extrapolate" for end in (left, right)):
         raise ValueError("the only string that left and right can be is 'extrapolate'")
-    table = knots.table(x, xp, fp, left, right, period)
-    return table.evaluate(table.intervals())
+    return jnp.interp(x, xp, fp, left, right, period)

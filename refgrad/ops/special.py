@@ -29,7 +29,7 @@ from refgrad.core import (
     widened,
 )
 from refgrad.core.dtypes import converted
-from refgrad.ops.formulas import entropy, gamma, gaussian
+from refgrad.ops.formulas import entropy
 
 PROBABILITIES = between(0.05, 0.95)
 BETWEEN_POLES = Domain(
@@ -93,7 +93,7 @@ def ndtr(x: ArrayLike) -> Array:
     return _jax_in_float32("ndtr")(x)
 
 
-@op(cases=pointwise(REALS, case(between(-60, -30)("n"))), twin=_jax_in_float32("log_ndtr"))
+@op(cases=pointwise(REALS, case(between(-60, -30)("n"))))
 def log_ndtr(x: ArrayLike, series_order: int = 3) -> Array:
     """`log(ndtr(x))`, accurate in both tails. Unlike JAX's, it also takes half types.
 
@@ -101,8 +101,7 @@ def log_ndtr(x: ArrayLike, series_order: int = 3) -> Array:
     """
     if not isinstance(series_order, int) or not 0 <= series_order <= 30:
         raise ValueError(f"series_order must be an integer from 0 to 30, not {series_order!r}")
-    x = _real(x)
-    return gaussian.log_ndtr(x).astype(x.dtype)
+    return _jax_in_float32("log_ndtr")(_real(x))
 
 
 @op(cases=pointwise(PROBABILITIES))
@@ -120,10 +119,10 @@ def gammaln(x: ArrayLike) -> Array:
     return jax.scipy.special.gammaln(x)
 
 
-@op(cases=pointwise(POSITIVE, case(BETWEEN_POLES("n k"))), twin=_jax("digamma"))
+@op(cases=pointwise(POSITIVE, case(BETWEEN_POLES("n k"))))
 def digamma(x: ArrayLike) -> Array:
     """The slope of `gammaln`. Its own slope is `inf` at 0 and the negative integers."""
-    return gamma.digamma(_real(x))
+    return jax.scipy.special.digamma(_real(x))
 
 
 @op(
@@ -133,13 +132,10 @@ def digamma(x: ArrayLike) -> Array:
         case(values([0.5, 30.0, 12.0]), values([20.0, 2.0, 45.0])).only(*FLOATS[:3]),
         case(values([-2.25, -0.75, 1.5, -3.5]), values([-1.25, 2.5, -4.25, 1.25])),
     ),
-    twin=_jax("betaln"),
 )
 def betaln(a: ArrayLike, b: ArrayLike) -> Array:
     """`gammaln(a) + gammaln(b) - gammaln(a + b)`, without their cancellation at large arguments."""
-    value = gamma.betaln(*_in_common_type(_real(a), _real(b)))
-    like = jax.eval_shape(_jax("betaln"), a, b)  # its weak type depends on the version of JAX
-    return converted(value, like.dtype, like.weak_type)
+    return jax.scipy.special.betaln(*_in_common_type(_real(a), _real(b)))
 
 
 @op(cases=pointwise(PROBABILITIES), dtypes=INEXACT)

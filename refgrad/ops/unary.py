@@ -24,7 +24,6 @@ from refgrad.core import (
     op,
     pointwise,
 )
-from refgrad.ops.formulas import half_turns
 
 UNIT = between(-0.9, 0.9)
 WIDE = case(between(-9, 9)("n k"))
@@ -201,7 +200,10 @@ def arctanh(x: ArrayLike, /) -> Array:
 @op(cases=pointwise(between(-2.5, 2.5), case(UNIT("n k"))), dtypes=INEXACT, twin=jnp.sinc)
 def sinc(x: ArrayLike, /) -> Array:
     """`sin(pi * x) / (pi * x)`, which is 1 at 0 and exactly 0 at every other integer."""
-    return half_turns.sinc(inexact(x))
+    x = inexact(x)
+    n = jnp.round(x.real)  # whole half turns come off exactly, which `pi * x` would round
+    scale = jnp.where(n == 0, 1, (1 - 2 * (n % 2)) * (x - n) / jnp.where(n == 0, 1, x))
+    return jnp.where(jnp.isinf(n), 0, scale * jnp.sinc(x - n))
 
 
 @op(cases=pointwise(BETWEEN_STEPS), widen=False)

@@ -4,12 +4,17 @@ import jax.numpy as jnp
 
 from refgrad.core import Array, rule, sum_to
 from refgrad.ops import activation as ops
-from refgrad.ops.arguments.ordered import real_only
 from refgrad.ops.formulas import sigmoids
+from refgrad.rules.kernels import dropout as dropping
 from refgrad.rules.kernels import gated_activations as gates
+from refgrad.rules.kernels.celu import celu_alpha_slope
+from refgrad.rules.numerics.kernel_types import as_specified
 from refgrad.rules.numerics.piecewise import hinged, passed
 
 Pair = tuple[Array, Array]
+
+SELU_ALPHA = 1.6732632423543772
+SELU_SCALE = 1.0507009873554805
 
 
 @rule(ops.relu)
@@ -25,7 +30,7 @@ def sigmoid(g: Array, x: Array) -> Array:
     return g * (e / jnp.square(1 + e))
 
 
-@rule(ops.silu)
+@rule(ops.silu, forward=lambda x: as_specified(gates.gated, ops.silu, x))
 def silu(g: Array, x: Array) -> Array:
     return g * gates.silu_slope(x)
 
@@ -42,7 +47,8 @@ def leaky_relu(g: Array, x: Array, negative_slope: Array) -> Pair:
 
 @rule(ops.prelu)
 def prelu(g: Array, x: Array, alpha: Array, axis: int) -> Pair:
-    slopes = ops.per_channel(alpha, x.shape, axis)
+    others = [i for i in range(x.ndim) if i != axis % x.ndim]
+    slopes = jnp.expand_dims(alpha, others) if alpha.ndim else alpha
     by_x, by_slopes = _leaky(g, x, slopes)
     return by_x, sum_to(by_slopes, slopes.shape).reshape(alpha.shape)
 
@@ -55,26 +61,25 @@ def elu(g: Array, x: Array, alpha: Array) -> Pair:
 @rule(ops.celu)
 def celu(g: Array, x: Array, alpha: Array) -> Pair:
     u = _left_of_zero(x) / alpha
-    return g * jnp.exp(u), g * gates.celu_alpha_slope(u)
+    return g * jnp.exp(u), g * celu_alpha_slope(u)
 
 
 @rule(ops.selu)
 def selu(g: Array, x: Array) -> Array:
-    return g * _elu_slope(x, ops.SELU_SCALE * ops.SELU_ALPHA, ops.SELU_SCALE)
+    return g * _elu_slope(x, SELU_SCALE * SELU_ALPHA, SELU_SCALE)
 
 
-def _gelu_forward(x: Array, approximate: bool) -> tuple[Array, None]:
-    if approximate:
-        return ops.gelu(x), None
-    return gates.exact_gelu(jnp.asarray(real_only(x), x.dtype)), None
+def _gelu_kernel(x: Array, approximate: bool) -> tuple[Array, None]:
+    kernel = gates.tanh_gelu if approximate else gates.exact_gelu
+    return as_specified(kernel, ops.gelu, x, approximate=approximate)
 
 
-@rule(ops.gelu, forward=_gelu_forward)
+@rule(ops.gelu, forward=_gelu_kernel)
 def gelu(g: Array, x: Array, approximate: bool) -> Array:
     return g * (gates.tanh_gelu_slope(x) if approximate else gates.exact_gelu_slope(x))
 
 
-@rule(ops.mish)
+@rule(ops.mish, forward=lambda x: as_specified(gates.mish, ops.mish, x))
 def mish(g: Array, x: Array) -> Array:
     return g * gates.mish_slope(x)
 
@@ -112,26 +117,31 @@ def hard_silu(g: Array, x: Array) -> Array:
     return passed(g * jnp.where(jnp.abs(x) < 3, (x + 1.5) / 3, 1), x <= -3, x)
 
 
-@rule(ops.glu)
+def _glu_kernel(x: Array, axis: int) -> tuple[Array, None]:
+    return as_specified(
+        lambda x: gates.times_sigmoid(*jnp.split(x, 2, axis)), ops.glu, x, axis=axis
+    )
+
+
+@rule(ops.glu, forward=_glu_kernel)
 def glu(g: Array, x: Array, axis: int) -> Array:
     value, gate = jnp.split(x, 2, axis)
     by_gate = g * gates.sigmoid_slope(gate, value)
-    return jnp.concatenate([sigmoids.times_sigmoid(g, gate), by_gate], axis)
+    return jnp.concatenate([gates.times_sigmoid(g, gate), by_gate], axis)
 
 
-@rule(ops.swiglu)
+def _swiglu_kernel(gate: Array, value: Array) -> tuple[Array, None]:
+    return gates.gated(gate, factor=value), None
+
+
+@rule(ops.swiglu, forward=_swiglu_kernel)
 def swiglu(g: Array, gate: Array, value: Array) -> Pair:
-    return g * gates.silu_slope(gate, value), sigmoids.gated(gate, factor=g)
+    return g * gates.silu_slope(gate, value), gates.gated(gate, factor=g)
 
 
-def _dropout_forward(x: Array, key: Array, rate: float, broadcast_dims: tuple[int, ...]) -> Pair:
-    kept = ops.dropout_mask(x.shape, key, rate, broadcast_dims)
-    return ops.rescaled(x, kept, rate), kept
-
-
-@rule(ops.dropout, forward=_dropout_forward)
+@rule(ops.dropout, forward=dropping.forward)
 def dropout(g: Array, saved: Array, rate: float) -> Array:
-    return ops.rescaled(g, saved, rate)
+    return dropping.rescaled(g, saved, rate)
 
 
 def _left_of_zero(x: Array) -> Array:

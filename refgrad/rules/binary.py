@@ -14,6 +14,8 @@ from refgrad.rules.numerics.poles import over, times
 
 Pair = tuple[Array, Array]
 
+HEADROOM = 8  # the reciprocal of a number within this factor of the largest may underflow
+
 
 @rule(ops.add)
 def add(g: Array) -> Pair:
@@ -33,16 +35,12 @@ def multiply(g: Array, x: Array, y: Array) -> Pair:
 @rule(ops.divide)
 def divide(g: Array, x1: Array, x2: Array) -> Pair:
     """`g` is divided first, so that 0 stays 0 even at `0 / 0`."""
-    lift = jnp.where(jnp.abs(x2) > jnp.finfo(x2.dtype).max / 8, 8, 1)  # 1 / x2 would underflow
+    lift = jnp.where(jnp.abs(x2) > jnp.finfo(x2.dtype).max / HEADROOM, HEADROOM, 1)
     weighted = sum_to(over(g, x2 / lift) * x1, x2.shape)
     return over(g, x2), over(-weighted, x2) / lift
 
 
-def _power_forward(x1: Array, x2: Array | int) -> tuple[Array, None]:
-    return jnp.power(x1 if isinstance(x2, int) else powers.safe_base(x1, x2), x2), None
-
-
-@rule(ops.power, forward=_power_forward)
+@rule(ops.power, forward=powers.forward)
 def power(g: Array, x1: Array, x2: Array | int, result: Array) -> tuple[Array, Array | None]:
     if isinstance(x2, int):
         return times(g, powers.whole_slope(x1, x2)), None

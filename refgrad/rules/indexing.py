@@ -10,12 +10,10 @@ from jax.lax import ScatterDimensionNumbers
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import indexing as ops
-from refgrad.ops.arguments import indices as windows
-from refgrad.ops.arguments.indices import Mode
-from refgrad.ops.formulas import knots
-from refgrad.ops.formulas.knots import End
-from refgrad.rules.kernels import ranking
-from refgrad.rules.kernels.interp import times_slope
+from refgrad.ops.arguments.indices import Mode, slices, tuple_index
+from refgrad.rules.kernels import interp as interpolation
+from refgrad.rules.kernels import ranking, scatter
+from refgrad.rules.kernels.interp import End
 from refgrad.rules.numerics.placement import added_along, added_at, placed, spread, summed_into
 
 
@@ -38,7 +36,7 @@ def take(
 
 @rule(ops.gather_nd)
 def gather_nd(g: Array, data: Shaped, indices: Array, batch_dims: int, mode: Mode) -> Array:
-    index = windows.tuple_index(data.shape, indices, batch_dims)
+    index = tuple_index(data.shape, indices, batch_dims)
     return summed_into(data.shape, index, g, mode=mode)
 
 
@@ -52,7 +50,7 @@ def strided_slice(
     axes: Sequence[int] | None,
     slice_mode: str,
 ) -> Array:
-    return spread(g, windows.slices(data.shape, begin, end, strides, axes, slice_mode), data.shape)
+    return spread(g, slices(data.shape, begin, end, strides, axes, slice_mode), data.shape)
 
 
 @rule(ops.take_along_axis)
@@ -95,10 +93,25 @@ def scatter_add(
     dimension_numbers: ScatterDimensionNumbers,
     mode: Mode,
 ) -> tuple[Array, Array]:
-    return g, windows.read_back(g, scatter_indices, updates.shape, dimension_numbers, mode, 0)
+    return g, scatter.read_back(g, scatter_indices, updates.shape, dimension_numbers, mode, 0)
 
 
-@rule(ops.scatter_set)
+def _scatter_set_kernel(
+    operand: Array,
+    scatter_indices: Array,
+    updates: Array,
+    dimension_numbers: ScatterDimensionNumbers,
+    indices_are_sorted: bool,
+    unique_indices: bool,
+    mode: Mode,
+) -> tuple[Array, None]:
+    arguments = operand, scatter_indices, updates, dimension_numbers
+    jax.eval_shape(lambda: ops.scatter_set(*arguments, mode=mode))  # raises on bad arguments
+    promises = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
+    return scatter.overwritten(*arguments, mode, **promises), None
+
+
+@rule(ops.scatter_set, forward=_scatter_set_kernel)
 def scatter_set(
     g: Array,
     scatter_indices: Array,
@@ -107,8 +120,8 @@ def scatter_set(
     mode: Mode,
 ) -> tuple[Array, Array]:
     layout = scatter_indices, updates.shape, dimension_numbers, mode
-    written, wins = windows.last_writers(g.shape, *layout)
-    return jnp.where(written, 0, g), jnp.where(wins, windows.read_back(g, *layout, 0), 0)
+    written, wins = scatter.last_writers(g.shape, *layout)
+    return jnp.where(written, 0, g), jnp.where(wins, scatter.read_back(g, *layout, 0), 0)
 
 
 def _of_segments(x: Array, segment_ids: Array, mode: Mode) -> Array:
@@ -163,37 +176,8 @@ def top_k(g: tuple[Array, Any], operand: Shaped, axis: int, saved: Array) -> Arr
     return placed(g[0], saved, axis, operand.shape)
 
 
-def _interp_and_save(
-    x: Array, xp: Array, fp: Array, left: End, right: End, period: Array | None
-) -> tuple[Array, Array]:
-    table = knots.table(x, xp, fp, left, right, period)
-    intervals = table.intervals()
-    return table.evaluate(intervals), intervals
-
-
-@rule(ops.interp, forward=_interp_and_save)
+@rule(ops.interp, forward=interpolation.forward)
 def interp(
     g: Array, x: Array, xp: Array, fp: Array, left: End, right: End, period: Any, saved: Array
 ) -> tuple[Array | None, ...]:
-    """A point's two knots share its gradient by their weights. Moving both is moving `x` back."""
-    table = knots.table(x, xp, fp, left, right, period)
-    weights = jnp.stack(table.weights(saved), -1)
-
-    def to_knots(g: Array) -> Array:
-        sums = added_at(g[..., None] * weights, saved, 0, len(table.xp) - 1)
-        return jnp.pad(sums[:, 0], (0, 1)) + jnp.pad(sums[:, 1], (1, 0))
-
-    g_ends = []
-    for outside, end in zip(table.beyond(), (table.left, table.right)):
-        is_given = end is not None and not isinstance(end, str)
-        g_ends.append(jnp.where(outside, g, 0) if is_given else None)
-        g = jnp.where(outside, 0, g) if is_given else g
-    g_x = jnp.real(times_slope(g, table, saved))
-    g_knots = -to_knots(g_x)
-    g_period = None
-    if period is not None:
-        turns_x = jnp.round((table.x - x) / period)
-        turns_knots = jnp.round((table.xp - xp[table.sources]) / period)
-        g_period = jnp.sum(g_x * turns_x) + jnp.sum(g_knots * turns_knots)
-    g_xp, g_fp = (added_at(c, table.sources, 0, len(xp)) for c in (g_knots, to_knots(g)))
-    return g_x, g_xp, g_fp, *g_ends, g_period
+    return interpolation.backward(g, x, xp, fp, left, right, period, saved)

@@ -8,9 +8,9 @@ from jax import lax
 from refgrad.core import Array, Shaped, rule
 from refgrad.core.dtypes import is_complex, is_inexact
 from refgrad.ops import unary as ops
+from refgrad.rules.numerics import half_turns
 from refgrad.rules.numerics.elementary import (
     sech_squared,
-    sinc_slope,
     sqrt_one_minus_square,
     sqrt_one_plus_square,
 )
@@ -168,9 +168,13 @@ def arctanh(g: Array, x: Array) -> Array:
     return over(g, (1 - x) * (1 + x))
 
 
-@rule(ops.sinc)
+def _sinc_kernel(x: Array) -> tuple[Array, None]:
+    return half_turns.sinc(x), None
+
+
+@rule(ops.sinc, forward=_sinc_kernel)
 def sinc(g: Array, x: Array, result: Array) -> Array:
-    return g * sinc_slope(x, result)
+    return g * half_turns.sinc_slope(x, result)
 
 
 @rule(ops.floor)

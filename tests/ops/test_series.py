@@ -4,8 +4,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from refgrad.ops.formulas import gaussian
-from refgrad.rules.kernels import bessel
+from refgrad.rules.kernels import bessel, gaussian
 from tests.ops.truths.special import i0e_slope, i1e_slope, mills_ratio
 
 

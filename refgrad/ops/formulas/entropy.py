@@ -5,6 +5,8 @@ from jax import Array
 
 from refgrad.core.dtypes import is_complex
 
+DISTANT = 2**12  # a ratio beyond this is taken between square roots
+
 
 def unless_masked(weight: Array, y: Array, pole: float) -> Array:
     """`y`, or `pole + 1` where the weight is 0 and `log(y - pole)` is not finite. NaN stays."""
@@ -22,7 +24,7 @@ def log_ratio(p: Array, q: Array) -> Array:
     """`log(p / q)` for positive numbers, however close or far apart they are."""
     low, high = jnp.where(p < q, p, q), jnp.where(p < q, q, p)
     # The ratio of two roots cannot overflow, and the scaled difference cannot underflow.
-    distant = high > low * 2**12
+    distant = high > low * DISTANT
     scale = jnp.where(high < 1, 1 / float(jnp.finfo(p.dtype).eps), jnp.ones_like(p))
     top = jnp.where(distant, jnp.sqrt(high), high * scale)
     bottom = jnp.where(distant, jnp.sqrt(low), low * scale)

@@ -2,7 +2,7 @@
 
 As differences of `i0e` and `i1e` they lose a digit for each digit of `x`, so they have Chebyshev
 series of their own: of the slope on [0, 1.5] and on [1.5, 5.5], and of `x**1.5` times it in
-`t = 1 - 11 / x` beyond.
+`t = 1 - 11 / x` beyond. `scripts/chebyshev_series.py` makes them.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from refgrad.ops.formulas.polynomials import chebyshev_series
+from refgrad.rules.numerics.polynomials import chebyshev_series
 
 I0E_NEAR = (
     -0.45909058178593726, 0.40264533075460057, -0.11140499701673214, 0.022667512297594,

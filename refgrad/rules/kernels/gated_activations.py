@@ -1,6 +1,7 @@
-"""The longer slopes of activation functions.
+"""The activations that multiply by a gate: `silu`, `gelu`, `mish`, `glu` and `swiglu`.
 
-Each takes the same exponential as its forward, so that XLA computes that once.
+A slope takes the same exponential as its forward, so that XLA computes that once. Each quotient is
+used once, because XLA on the CPU writes out to memory any that is used twice.
 """
 
 import math
@@ -12,9 +13,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from refgrad.ops.activation import GELU_CUBIC, GELU_LINEAR, gelu_rate
-from refgrad.ops.formulas.polynomials import horner
-from refgrad.ops.formulas.sigmoids import decay_root, magnitude
+from refgrad.ops.formulas.sigmoids import folded
+from refgrad.rules.numerics.polynomials import horner
+
+SATURATED = 1e4  # beyond this, exp(-|x|) is 0 in every dtype
+GELU_LINEAR = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 class Valley(NamedTuple):
@@ -55,6 +59,33 @@ TAIL_NUMERATOR = (0.5, 0.437595023, 0.182690172, 0.0404418214, 0.00408560259)
 TAIL_DENOMINATOR = (1.0, 1.67307489, 1.20029705, 0.468025044, 0.101379191, 0.0102409645)
 
 
+def magnitude(x: Array) -> Array:
+    """`|x|`, capped so that its powers stay finite."""
+    size = jnp.where(x.real > 0, x, -x)
+    return jnp.where(size.real > SATURATED, SATURATED, size)
+
+
+def decay_root(x: Array, rate: ArrayLike = 0.5) -> tuple[Array, Array]:
+    """`exp(-rate * |x|)` and its square.
+
+    Multiplying by the first twice keeps a product in which the square alone would underflow.
+    """
+    root = jnp.exp(folded(x) * rate)
+    return root, -(-root * root)  # XLA would turn `root * root` into a second exponential
+
+
+def times_sigmoid(factor: Array, x: Array) -> Array:
+    """`factor * sigmoid(x)`, even where the sigmoid alone underflows."""
+    root, e = decay_root(x)
+    return jnp.where(x.real > 0, factor, factor * root * root) / (1 + e)
+
+
+def gated(x: Array, rate: ArrayLike = 0.5, factor: ArrayLike = 1) -> Array:
+    """`factor * x * sigmoid(2 * rate * x)`. With the defaults, this is silu."""
+    root, e = decay_root(x, rate)
+    return jnp.where(x.real > 0, x, -magnitude(x) * root * root) * (factor / (1 + e))
+
+
 def sigmoid_slope(x: Array, factor: Array) -> Array:
     root, e = decay_root(x)
     return factor * root * root / (1 + e * (2 + e))
@@ -64,16 +95,25 @@ def silu_slope(x: Array, factor: ArrayLike = 1) -> Array:
     return _gated_slope(x, 0.5, magnitude(x), SILU_VALLEY, factor)
 
 
+def tanh_gelu(x: Array) -> Array:
+    return gated(x, _gelu_rate(x))
+
+
 def tanh_gelu_slope(x: Array) -> Array:
     size = magnitude(x)
     stretch = size * (2 * GELU_LINEAR + 6 * GELU_CUBIC * size * size)
-    return _gated_slope(x, gelu_rate(x), stretch, TANH_GELU_VALLEY)
+    return _gated_slope(x, _gelu_rate(x), stretch, TANH_GELU_VALLEY)
+
+
+def _gelu_rate(x: Array) -> Array:
+    """The tanh form of gelu is `x * sigmoid(2 * _gelu_rate(x) * x)`."""
+    return GELU_LINEAR + GELU_CUBIC * (x * x)
 
 
 def _gated_slope(
     x: Array, rate: ArrayLike, stretch: Array, valley: Valley, factor: ArrayLike = 1
 ) -> Array:
-    """The slope of `gated(x, rate, factor)`. `stretch` is `|x|` times that of `2 * rate * x`."""
+    """The slope of `gated(x, rate, factor)`. `stretch` is `|x|` times the logit's slope."""
     root, e = decay_root(x, rate)
     right = x.real > 0
     numerator = jnp.where(right, 1 + e * (1 + stretch), (1 - stretch + e) * root)
@@ -106,6 +146,14 @@ def _normal_tail(x: Array) -> tuple[Array, Array | int]:
     return horner(TAIL_NUMERATOR, x), horner(TAIL_DENOMINATOR, x)
 
 
+def mish(x: Array) -> Array:
+    """`tanh(softplus(x))` is a rational function of `e = exp(-|x|)` on either side of 0."""
+    size, right = magnitude(x), x.real > 0
+    root, e = decay_root(x)
+    numerator = jnp.where(right, x * (1 + 2 * e), -size * (2 + e) * root * root)
+    return numerator / jnp.where(right, 1 + 2 * e * (1 + e), 2 + e * (2 + e))
+
+
 def mish_slope(x: Array) -> Array:
     """A rational function of `x` and `e = exp(-|x|)` on either side of 0."""
     size, right = magnitude(x), x.real > 0
@@ -128,13 +176,3 @@ def _across_valley(slope: Array, x: Array, valley: Valley, factor: ArrayLike = 1
     rounded = float(np.float32(valley.minimum))
     fit = (x - rounded) * quotient + (rounded - valley.minimum) * quotient
     return jnp.where(inside, fit * factor, slope)
-
-
-def celu_alpha_slope(u: Array) -> Array:
-    """`expm1(u) - u * exp(u)`, by the series of `exp(-u) - 1 + u` where that cancels."""
-    small = jnp.abs(u) < 2
-    v = jnp.where(small, -u, 0)
-    terms = 24 if u.dtype == jnp.float64 else 14
-    series = v * v * horner(tuple(1 / math.factorial(k + 2) for k in range(terms)), v)
-    e = jnp.exp(u)
-    return jnp.where(small, -e * series, jnp.where(e == 0, 0, 1 - u) * e - 1)

@@ -1,7 +1,11 @@
-"""The partial derivatives of `x**y`, wherever they are in range."""
+"""`x**y` and its partial derivatives, wherever they are in range."""
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+
+def forward(x1: Array, x2: Array | int) -> tuple[Array, None]:
+    return jnp.power(x1 if isinstance(x2, int) else safe_base(x1, x2), x2), None
 
 
 def safe_base(x: Array, y: Array) -> Array:

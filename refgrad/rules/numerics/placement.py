@@ -9,7 +9,7 @@ from jax import lax
 
 from refgrad.core import Array, accumulator, widened
 
-WIDE_ROW = 8  # from here on, a row outweighs the integer that keeps track of it
+WIDE_ROW = 8  # rows this long are worth an integer each that spares widening them
 
 
 def on_diagonal(x: Array, rows: int, columns: int, offset: int) -> Array:

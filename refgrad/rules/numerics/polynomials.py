@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.polynomial import chebyshev
 
+SAFETY = 64  # a dropped term is this many times smaller than the rounding error of the first
+
 
 def horner(coefficients: Sequence[float], x: Array) -> Array:
     total = jnp.full_like(x, coefficients[-1])
@@ -24,7 +26,7 @@ def divided_difference(coefficients: Sequence[float], x: Array, y: Array) -> Arr
 
 
 def chebyshev_series(coefficients: Sequence[float], t: Array) -> Array:
-    """The sum of a Chebyshev series on [-1, 1], cut where the dtype of `t` stops seeing it."""
-    invisible = float(jnp.finfo(t.dtype).eps) * abs(coefficients[0]) / 64
-    visible = chebyshev.chebtrim(coefficients, invisible)
-    return horner(chebyshev.cheb2poly(visible).tolist(), t)
+    """The sum of a Chebyshev series on [-1, 1], without the terms that are lost in rounding."""
+    negligible = float(jnp.finfo(t.dtype).eps) * abs(coefficients[0]) / SAFETY
+    kept = chebyshev.chebtrim(coefficients, negligible)
+    return horner(chebyshev.cheb2poly(kept).tolist(), t)

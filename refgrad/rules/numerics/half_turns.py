@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.core.dtypes import is_complex, needs_x64
-from refgrad.ops.formulas.polynomials import horner
+from refgrad.rules.numerics.polynomials import horner
 
 
 def fraction(x: Array) -> Array:
@@ -61,3 +61,9 @@ def _sinc_series(x: Array) -> list[float]:
     """The Taylor coefficients of `sinc` in `x**2` that the dtype of `x` needs for `|x| <= 1/2`."""
     terms = 12 if needs_x64(x.dtype) else 8
     return [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(terms)]
+
+
+def sinc_slope(x: Array, value: Array) -> Array:
+    small = jnp.abs(x) <= 0.5
+    inner, outer = jnp.where(small, x, 0), jnp.where(small, 1, x)
+    return jnp.where(small, central_sinc_slope(inner), (cos_pi(x) - value) / outer)
