@@ -32,6 +32,10 @@ def tanh_gelu_slope(x):
     return sigmoid(gelu_logit(x)) * (1 + stretch * sigmoid(-gelu_logit(x)))
 
 
+def exact_gelu_slope(x):
+    return mp.ncdf(held(x)) + x * mp.npdf(held(x))
+
+
 def mish_slope(x):
     return mp.tanh(softplus(x)) + x * sigmoid(x) * mp.sech(held(softplus(x))) ** 2
 
@@ -97,7 +101,7 @@ TRUTHS = [
     Truth(
         "gelu",
         identity,
-        [lambda x: mp.ncdf(held(x)) + x * mp.npdf(held(x))],
+        [exact_gelu_slope],
         near=[-0.7517915, -1.25, -2, -13.3],
         options={"approximate": False},
     ),
