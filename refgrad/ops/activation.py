@@ -192,10 +192,10 @@ def hard_sigmoid(x: ArrayLike) -> Array:
     return jax.nn.hard_sigmoid(real_only(x))
 
 
-@op(pointwise(between(-5, 5), _kinks(-3.0, 3.0)))
+@op(pointwise(between(-5, 5), _kinks(-3.0, 3.0)), twin=jax.nn.hard_silu)
 def hard_silu(x: ArrayLike) -> Array:
     """`x * hard_sigmoid(x)`, also called hard swish. The slope is 0 at -3, and 1 at 3."""
-    return jax.nn.hard_silu(real_only(x))
+    return jax.nn.hard_silu(_zero_for_minus_infinity(real_only(x)))
 
 
 @op(

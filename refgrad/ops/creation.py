@@ -20,6 +20,7 @@ from refgrad.core import (
     integers,
     op,
 )
+from refgrad.ops.arguments.indices import wide
 
 Shape = int | Sequence[int]
 
@@ -108,8 +109,8 @@ def linspace(
     if dtype is None or accumulator(dtype) == jnp.dtype(dtype):
         return jnp.linspace(start, stop, num, endpoint, retstep, dtype, axis)
     # A half type cannot count the points.
-    wide = jnp.linspace(start, stop, num, endpoint, retstep, accumulator(dtype), axis)
-    return jax.tree.map(lambda y: y.astype(dtype), wide)
+    points = jnp.linspace(start, stop, num, endpoint, retstep, accumulator(dtype), axis)
+    return jax.tree.map(lambda y: y.astype(dtype), points)
 
 
 @op(
@@ -140,6 +141,6 @@ def one_hot(
     An index that is negative or too large has no position. Both values are differentiable, as in
     TVM Relay, and give the result their dtype unless `dtype` is set.
     """
-    hot = jax.nn.one_hot(x, num_classes, dtype=bool, axis=axis)
+    hot = jax.nn.one_hot(wide(x), num_classes, dtype=bool, axis=axis)
     result = jnp.where(hot, on_value, off_value)
     return result.astype(result.dtype if dtype is None else dtype)

@@ -32,7 +32,7 @@ from refgrad.core import (
     values,
     widened,
 )
-from refgrad.ops.arguments.indices import Mode, slices, tuple_index
+from refgrad.ops.arguments.indices import Mode, slices, tuple_index, wide
 
 selection = functools.partial(op, dtypes=INEXACT, promote=False, widen=False)
 
@@ -77,6 +77,7 @@ def take(
     By default a negative index counts from the end, and one out of range gives `fill_value` (NaN)
     and no gradient. With "clip" or "wrap", the gradient goes to the entry that was read.
     """
+    indices = wide(indices)
     return jnp.take(a, indices, axis, out, mode, unique_indices, indices_are_sorted, fill_value)
 
 
@@ -168,7 +169,7 @@ def take_along_axis(
     gradient. With "clip", the gradient goes to the entry that was read.
     """
     return jnp.take_along_axis(
-        arr, indices, axis, mode, fill_value, wrap_negative_indices=wrap_negative_indices
+        arr, wide(indices), axis, mode, fill_value, wrap_negative_indices=wrap_negative_indices
     )
 
 
@@ -192,7 +193,7 @@ def dynamic_slice(
     """A block of `operand` whose start may be traced. The block is moved until it fits."""
     return lax.dynamic_slice(
         jnp.asarray(operand),
-        start_indices,  # type: ignore[arg-type]
+        wide(start_indices),
         slice_sizes,
         allow_negative_indices=allow_negative_indices,
     )
@@ -219,7 +220,7 @@ def dynamic_update_slice(
     return lax.dynamic_update_slice(
         jnp.asarray(operand),
         update,
-        start_indices,  # type: ignore[arg-type]
+        wide(start_indices),
         allow_negative_indices=allow_negative_indices,
     )
 
@@ -264,7 +265,7 @@ def scatter_add(
     _check_updates(operand, updates)
     total = lax.scatter_add(
         operand if unique_indices else widened(operand),
-        scatter_indices,
+        wide(scatter_indices),
         updates if unique_indices else widened(updates),
         dimension_numbers,
         indices_are_sorted=indices_are_sorted,
@@ -290,7 +291,7 @@ def scatter_set(
     Where windows overlap, the last in the row-major order of `scatter_indices` wins on every
     backend, and it alone gets the gradient.
     """
-    operand, indices, updates = map(jnp.asarray, (operand, scatter_indices, updates))
+    operand, indices, updates = map(jnp.asarray, (operand, wide(scatter_indices), updates))
     _check_updates(operand, updates)
     # Number the entries of the updates window by window, and read the highest that lands.
     window_axes = dimension_numbers.update_window_dims
@@ -342,7 +343,7 @@ def segment_sum(
     By default a row whose id is negative or too large is dropped, and has no gradient.
     """
     return jax.ops.segment_sum(
-        data, segment_ids, num_segments, indices_are_sorted, unique_indices, bucket_size, mode
+        data, wide(segment_ids), num_segments, indices_are_sorted, unique_indices, bucket_size, mode
     )
 
 
@@ -362,7 +363,7 @@ def segment_max(
     neither does a row whose id is negative or too large.
     """
     return jax.ops.segment_max(
-        data, segment_ids, num_segments, indices_are_sorted, unique_indices, bucket_size, mode
+        data, wide(segment_ids), num_segments, indices_are_sorted, unique_indices, bucket_size, mode
     )
 
 

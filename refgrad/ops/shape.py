@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from refgrad.core import (
     op,
     sum_to,
 )
+from refgrad.ops.arguments.indices import wide
 
 Widths = int | Sequence[int] | Sequence[Sequence[int]]
 
@@ -34,6 +36,13 @@ movement = functools.partial(op, dtypes=INEXACT, promote=False, widen=False)
 
 def _is_traced(counts: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(counts))
+
+
+def _check_whole(name: str, counts: Any) -> None:
+    """Refuses what JAX would truncate: a fraction, or a traced float, which may be one."""
+    for n in jax.tree.leaves(counts):
+        if jnp.issubdtype(jnp.result_type(n), jnp.inexact) and (_is_traced(n) or np.any(n % 1)):
+            raise TypeError(f"{name} must be made of integers, not {n}")
 
 
 def _static_unless_traced(name: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -249,6 +258,7 @@ def stack(
 )
 def split(ary: ArrayLike, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
     """`ary` cut along an axis, into so many equal parts or before the given positions."""
+    _check_whole("indices_or_sections", indices_or_sections)
     return jnp.split(ary, indices_or_sections, axis)
 
 
@@ -358,7 +368,7 @@ def repeat(
     """
     if total_repeat_length is None and _is_traced(repeats):
         raise TypeError("total_repeat_length must be given when repeats is traced")
-    counts = np.asarray(repeats) if total_repeat_length is None else jnp.asarray(repeats)
+    counts = np.asarray(repeats) if total_repeat_length is None else wide(jnp.asarray(repeats))
     return jnp.repeat(a, counts, axis, total_repeat_length=total_repeat_length)
 
 
@@ -390,7 +400,8 @@ def flip(m: ArrayLike, axis: Axis = None) -> Array:
 )
 def roll(a: ArrayLike, shift: IntArray | Sequence[int], axis: Axis = None) -> Array:
     """`a` shifted cyclically along the given axes, or as if it were flat."""
-    return jnp.roll(a, shift, axis)
+    _check_whole("shift", shift)
+    return jnp.roll(a, wide(shift), axis)
 
 
 @movement(
@@ -431,7 +442,7 @@ def pad(
         raise ValueError(f"reflect_type must be 'even' or 'odd', not {reflect_type!r}")
     options = {
         "constant_values": constant_values,
-        "stat_length": stat_length,
+        "stat_length": jax.tree.map(operator.index, stat_length),  # JAX negates even a uint8
         "end_values": end_values,
         "reflect_type": reflect_type,
     }

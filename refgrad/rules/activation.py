@@ -10,6 +10,7 @@ from refgrad.rules.kernels import gated_activations as gates
 from refgrad.rules.kernels.celu import celu_alpha_slope
 from refgrad.rules.numerics.kernel_types import as_specified
 from refgrad.rules.numerics.piecewise import hinged, passed
+from refgrad.rules.numerics.poles import nan_where
 
 Pair = tuple[Array, Array]
 
@@ -149,7 +150,7 @@ def _left_of_zero(x: Array) -> Array:
 
 
 def _leaky(g: Array, x: Array, slope: Array) -> Pair:
-    return g * hinged(x, slope, 1), g * _left_of_zero(x)
+    return nan_where(jnp.isnan(x), g) * hinged(x, slope, 1), g * _left_of_zero(x)
 
 
 def _elu_slope(x: Array, left: Array | float, right: float) -> Array:

@@ -10,7 +10,7 @@ from refgrad.ops import binary as ops
 from refgrad.ops.formulas import sigmoids
 from refgrad.rules.kernels import power as powers
 from refgrad.rules.numerics.piecewise import passed
-from refgrad.rules.numerics.poles import over, times
+from refgrad.rules.numerics.poles import nan_where, over, times
 
 Pair = tuple[Array, Array]
 
@@ -51,11 +51,13 @@ def power(g: Array, x1: Array, x2: Array | int, result: Array) -> tuple[Array, A
 
 @rule(ops.maximum)
 def maximum(g: Array, x: Array, y: Array) -> Pair:
+    g = nan_where(jnp.isnan(x) | jnp.isnan(y), g)
     return _if_larger(g, x, y), _if_larger(g, y, x)
 
 
 @rule(ops.minimum)
 def minimum(g: Array, x: Array, y: Array) -> Pair:
+    g = nan_where(jnp.isnan(x) | jnp.isnan(y), g)
     return _if_larger(g, y, x), _if_larger(g, x, y)
 
 
@@ -81,7 +83,8 @@ def where(g: Array, condition: Array) -> Pair:
 @rule(ops.remainder)
 def remainder(g: Array, x1: Array, x2: Array, result: Array) -> Pair:
     """The quotient comes from the result: `floor(x1 / x2)` may round across a jump."""
-    return g, times(g, jnp.round(result / x2 - x1 / x2))
+    fraction = jnp.where(result == x2, 1, result / x2)  # both may be infinite
+    return g, times(g, jnp.round(fraction - x1 / x2))
 
 
 @rule(ops.arctan2)
@@ -108,12 +111,13 @@ def logaddexp2(g: Array, x1: Array, x2: Array) -> Pair:
 
 @rule(ops.copysign)
 def copysign(g: Array, x1: Array, x2: Array) -> tuple[Array, None]:
-    return jnp.where(jnp.signbit(x2), -g, g) * jnp.sign(x1), None
+    g = nan_where(jnp.isnan(x1), jnp.where(jnp.signbit(x2), -g, g))
+    return g * jnp.where(x1 < 0, -1, jnp.where(x1 > 0, 1, 0)), None
 
 
 def _if_larger(g: Array, x: Array, y: Array) -> Array:
-    """`g` where `x > y`, half of it in a tie, 0 where `x < y`, and NaN if either is NaN."""
-    return jnp.where(x < y, 0, g * jnp.where(x > y, 1, jnp.where(x <= y, 1 / 2, jnp.nan)))
+    """`g` where `x > y`, half of it in a tie, and 0 where `x < y`."""
+    return jnp.where(x < y, 0, g * jnp.where(x > y, 1, 1 / 2))
 
 
 def _shared(g: Array, value: Array, *beaten: Array) -> tuple[Array, ...]:

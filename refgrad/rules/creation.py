@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from refgrad.core import Array, rule
 from refgrad.ops import creation as ops
+from refgrad.ops.arguments.indices import wide
 
 
 @rule(ops.zeros_like)
@@ -48,5 +49,5 @@ def linspace(g: Any, num: int, endpoint: bool, retstep: bool, axis: int) -> tupl
 
 @rule(ops.one_hot)
 def one_hot(g: Array, x: Array, num_classes: int, axis: int) -> tuple[Array, Array]:
-    hot = jax.nn.one_hot(x, num_classes, dtype=bool, axis=axis)
+    hot = jax.nn.one_hot(wide(x), num_classes, dtype=bool, axis=axis)
     return jnp.where(hot, g, 0), jnp.where(hot, 0, g)

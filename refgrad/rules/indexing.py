@@ -10,11 +10,12 @@ from jax.lax import ScatterDimensionNumbers
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import indexing as ops
-from refgrad.ops.arguments.indices import Mode, slices, tuple_index
+from refgrad.ops.arguments.indices import Mode, slices, tuple_index, wide
 from refgrad.rules.kernels import interp as interpolation
 from refgrad.rules.kernels import ranking, scatter
 from refgrad.rules.kernels.interp import End
 from refgrad.rules.numerics.placement import added_along, added_at, placed, spread, summed_into
+from refgrad.rules.numerics.poles import nan_where
 
 
 @rule(ops.take)
@@ -22,7 +23,7 @@ def take(
     g: Array, a: Shaped, indices: Array, axis: int | None, mode: str | None, unique_indices: bool
 ) -> Array:
     size, axis = (a.size, 0) if axis is None else (a.shape[axis], axis % a.ndim)
-    indices = indices.astype(jnp.int32) if indices.itemsize < 4 else indices
+    indices = wide(indices)
     return added_at(
         g,
         indices % max(size, 1) if mode == "wrap" else indices,
@@ -60,7 +61,7 @@ def take_along_axis(
     shape, axis = ((arr.size,), 0) if axis is None else (arr.shape, axis)
     mode = "drop" if mode == "one_hot" else mode
     return added_along(
-        g, indices, axis, shape, mode=mode, wrap_negative_indices=wrap_negative_indices
+        g, wide(indices), axis, shape, mode=mode, wrap_negative_indices=wrap_negative_indices
     ).reshape(arr.shape)
 
 
@@ -70,7 +71,7 @@ def dynamic_slice(
 ) -> Array:
     zeros = jnp.zeros_like(g, shape=operand.shape)
     return lax.dynamic_update_slice(
-        zeros, g, start_indices, allow_negative_indices=allow_negative_indices
+        zeros, g, wide(start_indices), allow_negative_indices=allow_negative_indices
     )
 
 
@@ -78,7 +79,7 @@ def dynamic_slice(
 def dynamic_update_slice(
     g: Array, update: Shaped, start_indices: Any, allow_negative_indices: Any
 ) -> tuple[Array, Array]:
-    block = {"start_indices": start_indices, "allow_negative_indices": allow_negative_indices}
+    block = {"start_indices": wide(start_indices), "allow_negative_indices": allow_negative_indices}
     return (
         lax.dynamic_update_slice(g, jnp.zeros_like(g, shape=update.shape), **block),
         lax.dynamic_slice(g, slice_sizes=update.shape, **block),
@@ -93,7 +94,8 @@ def scatter_add(
     dimension_numbers: ScatterDimensionNumbers,
     mode: Mode,
 ) -> tuple[Array, Array]:
-    return g, scatter.read_back(g, scatter_indices, updates.shape, dimension_numbers, mode, 0)
+    layout = wide(scatter_indices), updates.shape, dimension_numbers, mode
+    return g, scatter.read_back(g, *layout, 0)
 
 
 def _scatter_set_kernel(
@@ -105,7 +107,7 @@ def _scatter_set_kernel(
     unique_indices: bool,
     mode: Mode,
 ) -> tuple[Array, None]:
-    arguments = operand, scatter_indices, updates, dimension_numbers
+    arguments = operand, wide(scatter_indices), updates, dimension_numbers
     jax.eval_shape(lambda: ops.scatter_set(*arguments, mode=mode))  # raises on bad arguments
     promises = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
     return scatter.overwritten(*arguments, mode, **promises), None
@@ -119,7 +121,7 @@ def scatter_set(
     dimension_numbers: ScatterDimensionNumbers,
     mode: Mode,
 ) -> tuple[Array, Array]:
-    layout = scatter_indices, updates.shape, dimension_numbers, mode
+    layout = wide(scatter_indices), updates.shape, dimension_numbers, mode
     written, wins = scatter.last_writers(g.shape, *layout)
     return jnp.where(written, 0, g), jnp.where(wins, scatter.read_back(g, *layout, 0), 0)
 
@@ -129,7 +131,7 @@ def _of_segments(x: Array, segment_ids: Array, mode: Mode) -> Array:
     if x.size == 0:
         return jnp.zeros_like(x, shape=segment_ids.shape + x.shape[1:])
     options: dict[str, Any] = {"mode": mode or "fill", "wrap_negative_indices": False}
-    return x.at[segment_ids].get(**options, fill_value=0)
+    return x.at[wide(segment_ids)].get(**options, fill_value=0)
 
 
 @rule(ops.segment_sum)
@@ -141,7 +143,7 @@ def segment_sum(g: Array, segment_ids: Array, mode: Mode) -> Array:
 def segment_max(g: Array, data: Array, result: Array, segment_ids: Array, mode: Mode) -> Array:
     is_top = (data == _of_segments(result, segment_ids, mode)) & (data > -jnp.inf)
     count = ops.segment_sum(is_top.astype(g.dtype), segment_ids, len(result), mode=mode)
-    share = g / jnp.where(jnp.isnan(result), jnp.nan, jnp.maximum(count, 1))
+    share = nan_where(jnp.isnan(result), g / jnp.maximum(count, 1))
     return jnp.where(is_top | jnp.isnan(data), _of_segments(share, segment_ids, mode), 0)
 
 

@@ -11,7 +11,7 @@ from refgrad.rules.kernels import gamma, gaussian
 from refgrad.rules.kernels.bessel import i0e_slope, i1e_slope
 from refgrad.rules.numerics.elementary import one_plus_log
 from refgrad.rules.numerics.kernel_types import as_specified
-from refgrad.rules.numerics.poles import over, times
+from refgrad.rules.numerics.poles import over, times, times_any
 
 
 @rule(ops.erf)
@@ -64,9 +64,8 @@ def digamma(g: Array, x: Array) -> Array:
 def betaln(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
     factor = gamma.lift(a, b)
     a, b = a * factor, b * factor
-    return times(g, -factor * gamma.digamma_rise(a, b)), times(
-        g, -factor * gamma.digamma_rise(b, a)
-    )
+    rises = gamma.digamma_rise(a, b), gamma.digamma_rise(b, a)
+    return times_any(g, -factor * rises[0]), times_any(g, -factor * rises[1])
 
 
 @rule(ops.logit)
@@ -105,7 +104,7 @@ def i0e(g: Array, x: Array) -> Array:
 
 @rule(ops.i1e)
 def i1e(g: Array, x: Array) -> Array:
-    return g * i1e_slope(x)
+    return times_any(g, i1e_slope(x))
 
 
 def _has_no_finite_log(y: Array) -> Array:

@@ -3,7 +3,6 @@
 import math
 
 import jax.numpy as jnp
-from jax import lax
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.core.dtypes import is_complex, is_inexact
@@ -14,7 +13,7 @@ from refgrad.rules.numerics.elementary import (
     sqrt_one_minus_square,
     sqrt_one_plus_square,
 )
-from refgrad.rules.numerics.poles import over, times
+from refgrad.rules.numerics.poles import nan_where, over, times
 
 
 @rule(ops.negative)
@@ -27,7 +26,7 @@ def abs(g: Array, x: Array) -> Array:
     """The real sign is spelt out because `jnp.sign` is slow in bfloat16."""
     if is_complex(x):
         return g * jnp.conj(ops.sign(x))
-    return g * jnp.where(x < 0, -1, jnp.where(x > 0, 1, lax.stop_gradient(x)))
+    return nan_where(jnp.isnan(x), g) * jnp.where(x < 0, -1, jnp.where(x > 0, 1, 0))
 
 
 @rule(ops.sign)

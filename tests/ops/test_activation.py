@@ -45,6 +45,10 @@ def test_slopes_at_kinks_infinities_and_nan(name, x, expected):
     np.testing.assert_allclose(got, [*expected, NAN], rtol=1e-6)
 
 
+def test_hard_silu_is_zero_at_minus_infinity():
+    np.testing.assert_array_equal(refgrad.hard_silu(np.float32([-INF, INF])), [0, INF])
+
+
 def test_exact_gelu_slope_at_infinities_and_nan():
     np.testing.assert_array_equal(slopes(exact_gelu, [-INF, 0, INF, NAN]), [0, 0.5, 1, NAN])
 
@@ -122,6 +126,7 @@ def test_dropout_keeps_what_bernoulli_draws(options):
     ("name", "args", "error", "cause"),
     [
         ("relu", (1j,), TypeError, "must be real"),
+        ("gelu", (1.0, "none"), ValueError, "True or False"),
         ("glu", (np.ones(3),), ValueError, "even size"),
         ("glu", (np.ones(4), 1), ValueError, "axis 1 is out of bounds"),
         ("prelu", (np.ones((2, 3)), np.ones(2)), ValueError, r"shape \(3,\), not \(2,\)"),

@@ -102,3 +102,22 @@ def test_a_broadcast_half_cotangent_is_summed_in_float32(name):
 def test_where_refuses_to_find_indices():
     with pytest.raises(ValueError, match=r"where: only the form where\(condition, x, y\)"):
         refgrad.where(np.array([True]), size=1)
+
+
+def test_no_entry_of_a_power_changes_the_bits_of_another():
+    x, y = np.random.default_rng(0).uniform(0.1, 4, (2, 200))
+    with_a_zero = np.concatenate([[0], x[1:]])
+    before, after = (partials(refgrad.power, base, y)[:, 1:] for base in (x, with_a_zero))
+    np.testing.assert_array_equal(before, after)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "expected"),
+    [
+        ("power", ([0.5, 2, 0], [INF, -INF, INF]), [[0, 0, 0], [0, 0, 0]]),
+        ("power", ([0], [-1]), [[-INF], [0]]),
+        ("remainder", ([2, -2, 2], [INF, INF, -INF]), [[1, 1, 1], [0, 1, 1]]),
+    ],
+)
+def test_partials_take_their_limits(name, args, expected):
+    np.testing.assert_array_equal(partials(getattr(refgrad, name), *args), expected)

@@ -291,3 +291,18 @@ def test_a_zero_cotangent_gives_zero_at_an_infinite_slope(fp):
 def test_errors_give_the_cause(call, message, differentiated):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(lambda x: jax.vjp(call, x)[0] if differentiated else call(x), X)
+
+
+def test_interp_between_knots_whose_distance_underflows():
+    xp = np.float32([2, 3, 4]) * np.float32(2**-127)
+    x, fp = np.float32([2.25 * 2**-127]), np.float32([0, 2**-100, 0])
+    np.testing.assert_array_equal(refgrad.interp(x, xp, fp), [2**-102])
+    got = np.concatenate(gradients(refgrad.interp, x, xp, fp))
+    np.testing.assert_array_equal(got, [2**27, -3 * 2**25, -(2**25), 0, 0.75, 0.25, 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"period": 1.5}], ids=str)
+def test_a_level_function_has_gradient_zero_at_close_knots(options):
+    x = np.geomspace(2e-39, 1e-36, 20).astype(np.float32)
+    (got,) = gradients(lambda z: refgrad.interp(z, z, jnp.ones_like(z), **options), x)
+    np.testing.assert_array_equal(got, 0)

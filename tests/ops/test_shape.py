@@ -70,6 +70,11 @@ def test_pad_gives_a_statistic_to_the_entries_that_decide_it(mode, x, expected):
     np.testing.assert_array_equal(got, expected)
 
 
+def test_pad_takes_an_unsigned_stat_length():
+    got = refgrad.pad(np.arange(300.0), 1, "mean", stat_length=np.uint8(3))
+    assert (got[0], got[-1]) == (1, 298)
+
+
 def test_a_corner_of_constant_padding_belongs_to_the_later_axis():
     def padded(values):
         return refgrad.pad(X[0], ((1, 2), (3, 0)), constant_values=values)
@@ -127,6 +132,9 @@ def test_joining_into_integers_has_no_gradient():
         (lambda: refgrad.pad(X, 1, "edge", constant_values=1), "pad: unsupported keyword"),
         (lambda: refgrad.pad(X, 1, "reflect", reflect_type="both"), "'even' or 'odd'"),
         (lambda: refgrad.pad(X, 1, print), "mode must be a name"),
+        (lambda: refgrad.roll(X, (1, 1.5), (0, 1)), "roll: shift must be made of integers"),
+        (lambda: jax.jit(refgrad.roll)(X, 1.5), "roll: shift must be made of integers"),
+        (lambda: refgrad.split(X, 2.5), "split: indices_or_sections must be made of integers"),
         (lambda: jax.jit(refgrad.repeat)(X, 2), "repeat: .*total_repeat_length"),
     ],
 )

@@ -37,6 +37,7 @@ def evaluate(name, *operands, cotangent=1.0):
         ("digamma", [0.0], [-INF, INF]),
         ("digamma", [-3.0], [NAN, INF]),
         ("digamma", [INF], [INF, 0]),
+        ("betaln", [0.5, INF], [-INF, -INF, 0]),
         ("logit", [1.0], [INF, INF]),
         ("xlogy", [0.0, 0.0], [0, 0, 0]),
         ("xlogy", [0.0, -2.0], [0, 0, 0]),
@@ -110,7 +111,8 @@ def test_slopes_and_own_values_keep_their_digits(name, dtype):
         exact = np.array([[float(f(*p)) for p in points] for f in (truth.value, *truth.slopes)])
     with jax.enable_x64(dtype == "float64"):
         got = evaluate(name, *operands)
-    own_forward = (op := getattr(refgrad, name).rule.op).twin is not op.forward
+    rule = getattr(refgrad, name).rule
+    own_forward = rule.forward or rule.op.twin is not rule.op.forward
     rows = slice(0 if own_forward else 1, None)
     np.testing.assert_allclose(got[rows], exact[rows], rtol=16 * np.finfo(dtype).eps)
 

@@ -131,3 +131,16 @@ def test_unsupported_options_raise():
         refgrad.astype(1.0, jnp.float16, device=jax.devices()[0])
     with pytest.raises(NotImplementedError, match=r"round: .*out"):
         refgrad.round(jnp.ones(2), out=np.ones(2))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_l1_loss_skips_a_missing_target_only_if_it_is_masked(dtype, transform):
+    target = np.array([1, np.nan], dtype)
+
+    def loss(prediction, weight):
+        return jnp.where(weight > 0, weight * refgrad.abs(prediction - target), 0).sum()
+
+    gradient = transform(jax.grad(loss))
+    assert gradient(jnp.zeros((), dtype), np.array([1, 0], dtype)) == -1
+    assert np.isnan(gradient(jnp.zeros((), dtype), np.array([1, 1e-4], dtype)))

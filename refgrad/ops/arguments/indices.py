@@ -1,7 +1,9 @@
 """The indices and slices of the indexing ops, checked and put in the form that JAX takes."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -11,6 +13,16 @@ from refgrad.core import Array
 Mode = str | lax.GatherScatterMode | None
 
 
+def wide(indices: Any) -> Any:
+    """Integers of at least 32 bits. JAX compares narrower ones with sizes that they cannot hold."""
+
+    def widen(x: Any) -> Any:
+        narrow = jnp.issubdtype(jnp.result_type(x), jnp.integer) and jnp.result_type(x).itemsize < 4
+        return jnp.asarray(x, jnp.int32) if narrow else x
+
+    return jax.tree.map(widen, indices)
+
+
 def tuple_index(shape: Sequence[int], indices: Array, batch_dims: int) -> tuple[Array, ...]:
     """`gather_nd`'s indices as a NumPy index."""
     batch = tuple(shape[:batch_dims])
@@ -18,7 +30,7 @@ def tuple_index(shape: Sequence[int], indices: Array, batch_dims: int) -> tuple[
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {shape}")
     if batch_dims < 0 or indices.shape[1 : 1 + batch_dims] != batch:
         raise ValueError(f"indices of shape {indices.shape} lack the batch axes {batch}")
-    return (*jnp.indices(indices.shape[1:], sparse=True)[:batch_dims], *indices)
+    return (*jnp.indices(indices.shape[1:], sparse=True)[:batch_dims], *wide(indices))
 
 
 def slices(

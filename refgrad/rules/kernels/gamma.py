@@ -120,7 +120,8 @@ def digamma_rise(x: Array, step: Array) -> Array:
     # The rise is linear in a minute step, so that is scaled up until no term can underflow.
     scale = jnp.where(jnp.abs(step) * boost(x) ** 2 < jnp.abs(x), boost(x), jnp.ones_like(x))
     reflections = _reflections(x, step, starts_below, ends_below)
-    return (digamma_gap(start, end, scale * distance) + scale * reflections) / scale
+    rise = (digamma_gap(start, end, scale * distance) + scale * reflections) / scale
+    return jnp.where((step == jnp.inf) & (x > 0) & (x < step), step, rise)
 
 
 def _reflections(x: Array, step: Array, starts_below: Array, ends_below: Array) -> Array:

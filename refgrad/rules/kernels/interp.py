@@ -9,6 +9,7 @@ from jax import lax
 from refgrad.core import Array, ArrayLike, inexact
 from refgrad.ops import indexing as ops
 from refgrad.rules.numerics.placement import added_at
+from refgrad.rules.numerics.poles import nan_where
 
 End = ArrayLike | str | None  # the value beyond an end, "extrapolate", or the end's own value
 
@@ -47,7 +48,8 @@ class Table(NamedTuple):
 
     def weights(self, i: Array) -> tuple[Array, Array]:
         """Each point's weights on knots `i` and `i + 1`."""
-        x, start, stop = self.x, self.xp[i], self.xp[i + 1]
+        scale = _magnification(self.xp[i], self.xp[i + 1])
+        x, start, stop = scale * self.x, scale * self.xp[i], scale * self.xp[i + 1]
         (before, after), is_step = self.beyond(), start == stop
         before, after = before | is_step & (x < stop), after | is_step & (x >= stop)
         x, width = jnp.where(before | after, start, x), jnp.where(is_step, 1, stop - start)
@@ -135,8 +137,11 @@ def _table(
 def _times_slope(g: Array, table: Table, i: Array) -> Array:
     """`g` times the slope at each point of interval `i`. On a knot, the least subgradient."""
     x, xp, fp = table.x, table.xp, table.fp
-    is_level = (xp[1:] == xp[:-1]) | jnp.isinf(fp[1:]) | jnp.isinf(fp[:-1])
-    rises, widths = jnp.where(is_level, 0, jnp.diff(fp)), jnp.where(is_level, 1, jnp.diff(xp))
+    scale = _magnification(xp[:-1], xp[1:])
+    starts, stops = scale * xp[:-1], scale * xp[1:]
+    is_level = (starts == stops) | jnp.isinf(fp[1:]) | jnp.isinf(fp[:-1])
+    rises = scale * jnp.where(is_level, 0, jnp.diff(fp))
+    widths = jnp.where(is_level, 1, stops - starts)
     slopes = rises / widths
 
     sides = [_past(table.left, slopes[:1]), slopes, _past(table.right, slopes[-1:])]
@@ -145,11 +150,18 @@ def _times_slope(g: Array, table: Table, i: Array) -> Array:
 
     # A slope that overflows is applied as a product and then a quotient, so that 0 stays 0.
     overflows = jnp.isinf(slopes)
-    factors = jnp.concatenate([jnp.where(overflows, rises, slopes), on_knots])
+    factors = jnp.concatenate([jnp.where(overflows, jnp.nan_to_num(rises), slopes), on_knots])
     divisors = jnp.concatenate([jnp.where(overflows, widths, 1), jnp.ones_like(xp)])
     entry = jnp.where(x == xp[-1], -1, jnp.where(x == xp[i], len(slopes) + i, i))
-    factor = jnp.where(jnp.isnan(x), jnp.nan, factors[entry])
-    return jnp.where(jnp.logical_or(*table.beyond()), 0, g * factor / divisors[entry])
+    g = nan_where(jnp.isnan(x), g)
+    return jnp.where(jnp.logical_or(*table.beyond()), 0, g * factors[entry] / divisors[entry])
+
+
+def _magnification(start: Array, stop: Array) -> Array:
+    """A power of 2 for knots so near 0 that their difference could underflow, and 1 for others."""
+    limits = jnp.finfo(start.dtype)
+    close = jnp.maximum(jnp.abs(start), jnp.abs(stop)) < limits.tiny / limits.eps
+    return jnp.where(close, 1 / limits.eps, 1)
 
 
 def _past(end: End, inner_slope: Array) -> Array:

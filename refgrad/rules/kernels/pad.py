@@ -10,6 +10,7 @@ from jax import lax
 
 from refgrad.core import Array, sum_to, widened
 from refgrad.ops.shape import Widths
+from refgrad.rules.numerics.poles import nan_where
 
 ORDER_STATISTICS = ("maximum", "minimum", "median")
 
@@ -123,8 +124,8 @@ def _shared(g: Array, window: Array, axis: int, mode: str) -> Array:
         extreme = jnp.max if mode == "maximum" else jnp.min
         chosen = window == extreme(window, axis, keepdims=True)
     undefined = jnp.isnan(window)
-    count = jnp.where(undefined, jnp.nan, jnp.sum(chosen, axis, g.dtype, keepdims=True))
-    return jnp.where(chosen | undefined, g / count, 0)
+    count = jnp.maximum(jnp.sum(chosen, axis, keepdims=True), 1).astype(g.dtype)
+    return jnp.where(chosen | undefined, nan_where(undefined, g / count), 0)
 
 
 def _pairs(widths: Widths, ndim: int) -> list[list[int]]:

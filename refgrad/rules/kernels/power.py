@@ -22,13 +22,27 @@ def whole_slope(x: Array, n: int) -> Array:
 
 
 def base_slope(x: Array, y: Array, result: Array) -> Array:
-    """`y * x**(y - 1)`. A second power is slow, unless a constant `y` lets XLA simplify it."""
+    """`y * x**(y - 1)`. A second power is slow, unless a constant `y` lets XLA simplify it.
+
+    It is taken only if some entry needs it, and used only for those, so no entry affects another.
+    """
     if y.size == 1:
         return _base_slope_anywhere(x, y, result)
-    in_range = jnp.all(jnp.isfinite(y * result / x) & (result != 0))
-    return lax.cond(
-        in_range, lambda x, y, result: y * result / x, _base_slope_anywhere, x, y, result
-    )
+    return lax.cond(jnp.all(_quotient_holds(x, y, result)), _quotient, _either, x, y, result)
+
+
+def _quotient(x: Array, y: Array, result: Array) -> Array:
+    return y * result / x
+
+
+def _quotient_holds(x: Array, y: Array, result: Array) -> Array:
+    return jnp.isfinite(_quotient(x, y, result)) & (result != 0)
+
+
+def _either(x: Array, y: Array, result: Array) -> Array:
+    holds = _quotient_holds(x, y, result)
+    quotient = _quotient(*(jnp.where(holds, operand, 1) for operand in (x, y, result)))
+    return jnp.where(holds, quotient, _base_slope_anywhere(x, y, result))
 
 
 def _base_slope_anywhere(x: Array, y: Array, result: Array) -> Array:
@@ -44,7 +58,8 @@ def _base_slope_anywhere(x: Array, y: Array, result: Array) -> Array:
     stretch = jnp.exp(jnp.log(jnp.where(steep, jnp.abs(y), 1)) / jnp.where(steep, y - 1, 1))
     base = jnp.where(by_quotient, 1, jnp.where(faint, stretch * x, x))
     power = safe_base(safe_base(base, y), y - 1) ** (y - 1)
-    return jnp.where(by_quotient, quotient, jnp.where(faint, jnp.sign(y), y) * power)
+    slope = jnp.where(by_quotient, quotient, jnp.where(faint, jnp.sign(y), y) * power)
+    return jnp.where(jnp.isinf(y) & (result == 0), 0, slope)  # the power falls faster than y grows
 
 
 def exponent_slope(x: Array, y: Array, result: Array) -> Array:
@@ -52,4 +67,4 @@ def exponent_slope(x: Array, y: Array, result: Array) -> Array:
     log = jnp.log(jnp.where((x == 0) | (jnp.isinf(x) & (result == 0)), 1, x))
     underflowed = result == 0
     root = jnp.exp(jnp.where(underflowed & (log != 0), y / 2, 0) * log)
-    return jnp.where(underflowed, log * root * root, log * result)
+    return jnp.where(underflowed, log * root * root, log * jnp.where(x == 0, 0, result))

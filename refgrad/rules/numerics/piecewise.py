@@ -4,10 +4,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from refgrad.rules.numerics.poles import nan_where
+
 
 def passed(g: Array, blocked: Array, value: Array) -> Array:
-    """0 where `blocked`, whatever `g` is there, and elsewhere `g`, or NaN if `value` is NaN."""
-    return jnp.where(blocked, 0, g * jnp.where(jnp.isnan(value), value, 1))
+    """0 where `blocked`, whatever `g` is there, and elsewhere `g`, times NaN if `value` is NaN."""
+    return jnp.where(blocked, 0, nan_where(jnp.isnan(value), g))
 
 
 def gentlest(left: ArrayLike, right: ArrayLike) -> Array:
@@ -16,6 +18,5 @@ def gentlest(left: ArrayLike, right: ArrayLike) -> Array:
 
 
 def hinged(x: Array, left: ArrayLike, right: ArrayLike) -> Array:
-    """The slope `left` below 0 and `right` above it, the gentlest at 0, and NaN at NaN."""
-    slope = jnp.where(x > 0, right, jnp.where(x == 0, gentlest(left, right), left))
-    return slope * jnp.where(jnp.isnan(x), x, 1)
+    """The slope `left` below 0, `right` above it, and the gentlest at 0."""
+    return jnp.where(x > 0, right, jnp.where(x == 0, gentlest(left, right), left))
