@@ -70,7 +70,7 @@ def sigmoid(x: ArrayLike) -> Array:
 @op(_smooth(), dtypes=INEXACT, twin=jax.nn.silu)
 def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`, also called swish. It is 0 at `-inf`."""
-    return jax.nn.silu(_zero_for_minus_infinity(x))
+    return jax.nn.silu(_zero_for_minus_infinity(inexact(x)))
 
 
 @op(pointwise(WIDE, _kinks(0.0, 6.0)), twin=jax.nn.relu6, widen=False)
@@ -144,7 +144,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """
     if approximate not in (True, False):
         raise ValueError(f"approximate must be True or False, not {approximate!r}")
-    x = _zero_for_minus_infinity(x)
+    x = _zero_for_minus_infinity(inexact(x))
     if not approximate:
         return jax.nn.gelu(real_only(x), approximate=False)
     x = jnp.asarray(x, x.dtype)  # strongly typed, as in JAX
@@ -154,7 +154,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
 @op(pointwise(REALS, TAILS), dtypes=INEXACT, twin=jax.nn.mish)
 def mish(x: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`. It is 0 at `-inf`."""
-    x = _zero_for_minus_infinity(jnp.add(x, 0))  # promotes as `softplus` does
+    x = _zero_for_minus_infinity(inexact(jnp.add(x, 0)))  # promotes as `softplus` does
     return x * jnp.tanh(sigmoids.softplus(x))
 
 
@@ -260,10 +260,9 @@ def dropout(
     return jnp.where(kept, x / ((1 - rate) or 1), 0)
 
 
-def _zero_for_minus_infinity(x: ArrayLike) -> Array:
+def _zero_for_minus_infinity(x: Array) -> Array:
     """`x` times a gate tends to 0 at `-inf`, where the product itself is NaN."""
-    x = inexact(x)
-    return jnp.where(x == -jnp.inf, 0, x)
+    return jnp.where(x == -jnp.inf, jnp.zeros_like(x), x)
 
 
 def _per_channel(alpha: Array, shape: tuple[int, ...], axis: int) -> Array:

@@ -109,8 +109,7 @@ def _scatter_set_kernel(
 ) -> tuple[Array, None]:
     arguments = operand, wide(scatter_indices), updates, dimension_numbers
     jax.eval_shape(lambda: ops.scatter_set(*arguments, mode=mode))  # raises on bad arguments
-    promises = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
-    return scatter.overwritten(*arguments, mode, **promises), None
+    return scatter.overwritten(*arguments, mode, indices_are_sorted, unique_indices), None
 
 
 @rule(ops.scatter_set, forward=_scatter_set_kernel)

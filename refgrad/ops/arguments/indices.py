@@ -12,13 +12,14 @@ from refgrad.core import Array
 
 Mode = str | lax.GatherScatterMode | None
 
+NARROW = (jnp.int4, jnp.uint4, jnp.int8, jnp.uint8, jnp.int16, jnp.uint16)
+
 
 def wide(indices: Any) -> Any:
     """Integers of at least 32 bits. JAX compares narrower ones with sizes that they cannot hold."""
 
     def widen(x: Any) -> Any:
-        narrow = jnp.issubdtype(jnp.result_type(x), jnp.integer) and jnp.result_type(x).itemsize < 4
-        return jnp.asarray(x, jnp.int32) if narrow else x
+        return jnp.asarray(x, jnp.int32) if jnp.result_type(x) in NARROW else x
 
     return jax.tree.map(widen, indices)
 

@@ -15,7 +15,8 @@ def overwritten(
     updates: Array,
     numbers: lax.ScatterDimensionNumbers,
     mode: Mode,
-    **promises: bool,
+    indices_are_sorted: bool,
+    unique_indices: bool,
 ) -> Array:
     """Adds the winning updates to -0, which changes no value and does not depend on their order."""
     written, wins = last_writers(operand.shape, indices, updates.shape, numbers, mode)
@@ -25,7 +26,8 @@ def overwritten(
         jnp.where(wins, updates, jnp.full_like(updates, -0.0)),
         numbers,
         mode=mode,
-        **promises,
+        indices_are_sorted=indices_are_sorted,
+        unique_indices=unique_indices,
     )
 
 
