@@ -32,8 +32,7 @@ from refgrad.core import (
     values,
     widened,
 )
-from refgrad.ops.support import knots, windows
-from refgrad.ops.support.windows import Mode
+from refgrad.ops.arguments.indices import Mode, slices, tuple_index, wide
 
 selection = functools.partial(op, dtypes=INEXACT, promote=False, widen=False)
 
@@ -78,6 +77,7 @@ def take(
     By default a negative index counts from the end, and one out of range gives `fill_value` (NaN)
     and no gradient. With "clip" or "wrap", the gradient goes to the entry that was read.
     """
+    indices = wide(indices)
     return jnp.take(a, indices, axis, out, mode, unique_indices, indices_are_sorted, fill_value)
 
 
@@ -107,7 +107,7 @@ def gather_nd(
     counts from the end, and `mode` treats one out of range as JAX's indexing does.
     """
     data = jnp.asarray(data)
-    index = windows.tuple_index(data.shape, jnp.asarray(indices), batch_dims)
+    index = tuple_index(data.shape, jnp.asarray(indices), batch_dims)
     return data.at[index].get(mode=mode, fill_value=fill_value)  # type: ignore[arg-type]
 
 
@@ -136,7 +136,7 @@ def strided_slice(
     means all the rest.
     """
     data = jnp.asarray(data)
-    return data[windows.slices(data.shape, begin, end, strides, axes, slice_mode)]
+    return data[slices(data.shape, begin, end, strides, axes, slice_mode)]
 
 
 @selection(
@@ -169,7 +169,7 @@ def take_along_axis(
     gradient. With "clip", the gradient goes to the entry that was read.
     """
     return jnp.take_along_axis(
-        arr, indices, axis, mode, fill_value, wrap_negative_indices=wrap_negative_indices
+        arr, wide(indices), axis, mode, fill_value, wrap_negative_indices=wrap_negative_indices
     )
 
 
@@ -193,7 +193,7 @@ def dynamic_slice(
     """A block of `operand` whose start may be traced. The block is moved until it fits."""
     return lax.dynamic_slice(
         jnp.asarray(operand),
-        start_indices,  # type: ignore[arg-type]
+        wide(start_indices),
         slice_sizes,
         allow_negative_indices=allow_negative_indices,
     )
@@ -220,7 +220,7 @@ def dynamic_update_slice(
     return lax.dynamic_update_slice(
         jnp.asarray(operand),
         update,
-        start_indices,  # type: ignore[arg-type]
+        wide(start_indices),
         allow_negative_indices=allow_negative_indices,
     )
 
@@ -241,6 +241,11 @@ SCATTERS = [
 ]
 
 
+def _check_updates(operand: Array, updates: Array) -> None:
+    if operand.dtype != updates.dtype:
+        raise TypeError(f"updates of {updates.dtype} do not fit an array of {operand.dtype}")
+
+
 @selection(cases=SCATTERS, twin=lax.scatter_add)
 def scatter_add(
     operand: ArrayLike,
@@ -257,13 +262,10 @@ def scatter_add(
     By default a window that does not fit, or has a negative index, is dropped and has no gradient.
     """
     operand, updates = jnp.asarray(operand), jnp.asarray(updates)
-    if operand.dtype != updates.dtype:
-        raise TypeError(
-            f"updates of {updates.dtype} cannot be added to an array of {operand.dtype}"
-        )
+    _check_updates(operand, updates)
     total = lax.scatter_add(
         operand if unique_indices else widened(operand),
-        scatter_indices,
+        wide(scatter_indices),
         updates if unique_indices else widened(updates),
         dimension_numbers,
         indices_are_sorted=indices_are_sorted,
@@ -289,21 +291,17 @@ def scatter_set(
     Where windows overlap, the last in the row-major order of `scatter_indices` wins on every
     backend, and it alone gets the gradient.
     """
-    operand, indices, updates = map(jnp.asarray, (operand, scatter_indices, updates))
-    written, wins = windows.last_writers(
-        operand.shape, indices, updates.shape, dimension_numbers, mode
-    )
-    # A sum does not depend on the order of the writes, and adding -0 changes no value.
-    add = lax.scatter_max if operand.dtype == bool else lax.scatter_add
-    return add(
-        jnp.where(written, jnp.full_like(operand, -0.0), operand),
-        indices,
-        jnp.where(wins, updates, jnp.full_like(updates, -0.0)),
-        dimension_numbers,
-        indices_are_sorted=indices_are_sorted,
-        unique_indices=unique_indices,
-        mode=mode,
-    )
+    operand, indices, updates = map(jnp.asarray, (operand, wide(scatter_indices), updates))
+    _check_updates(operand, updates)
+    # Number the entries of the updates window by window, and read the highest that lands.
+    window_axes = dimension_numbers.update_window_dims
+    last_axes = range(updates.ndim - len(window_axes), updates.ndim)
+    in_order = jnp.moveaxis(updates, window_axes, last_axes)
+    numbers = jnp.arange(updates.size, dtype=jnp.int32).reshape(in_order.shape)
+    numbers = jnp.moveaxis(numbers, last_axes, window_axes)
+    never = jnp.full_like(operand, -1, jnp.int32)
+    last = lax.scatter_max(never, indices, numbers, dimension_numbers, mode=mode)
+    return jnp.where(last >= 0, in_order.ravel()[last], operand) if updates.size else operand
 
 
 def _segments(*more: Case) -> list[Case]:
@@ -345,7 +343,7 @@ def segment_sum(
     By default a row whose id is negative or too large is dropped, and has no gradient.
     """
     return jax.ops.segment_sum(
-        data, segment_ids, num_segments, indices_are_sorted, unique_indices, bucket_size, mode
+        data, wide(segment_ids), num_segments, indices_are_sorted, unique_indices, bucket_size, mode
     )
 
 
@@ -365,7 +363,7 @@ def segment_max(
     neither does a row whose id is negative or too large.
     """
     return jax.ops.segment_max(
-        data, segment_ids, num_segments, indices_are_sorted, unique_indices, bucket_size, mode
+        data, wide(segment_ids), num_segments, indices_are_sorted, unique_indices, bucket_size, mode
     )
 
 
@@ -446,7 +444,6 @@ def _interp_case(x: Domain, shape: str, count: str, *more: object, **options: ob
         ),
     ],
     dtypes=INEXACT,
-    twin=jnp.interp,
     prepare=lambda arguments: {n: Static(x) for n, x in arguments.items() if isinstance(x, str)},
     promote=False,
 )
@@ -472,5 +469,4 @@ def interp(
         raise ValueError("period must be a scalar")
     if any(isinstance(end, str) and end != "extrapolate" for end in (left, right)):
         raise ValueError("the only string that left and right can be is 'extrapolate'")
-    table = knots.table(x, xp, fp, left, right, period)
-    return table.evaluate(table.intervals())
+    return jnp.interp(x, xp, fp, left, right, period)

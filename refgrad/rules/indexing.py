@@ -10,12 +10,12 @@ from jax.lax import ScatterDimensionNumbers
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import indexing as ops
-from refgrad.ops.support import knots, windows
-from refgrad.ops.support.knots import End
-from refgrad.ops.support.windows import Mode
-from refgrad.rules.support import ranking
-from refgrad.rules.support.placement import added_along, added_at, placed, spread, summed_into
-from refgrad.rules.support.slopes import times_slope
+from refgrad.ops.arguments.indices import Mode, slices, tuple_index, wide
+from refgrad.rules.kernels import interp as interpolation
+from refgrad.rules.kernels import ranking, scatter
+from refgrad.rules.kernels.interp import End
+from refgrad.rules.numerics.placement import added_along, added_at, placed, spread, summed_into
+from refgrad.rules.numerics.poles import nan_where
 
 
 @rule(ops.take)
@@ -23,7 +23,7 @@ def take(
     g: Array, a: Shaped, indices: Array, axis: int | None, mode: str | None, unique_indices: bool
 ) -> Array:
     size, axis = (a.size, 0) if axis is None else (a.shape[axis], axis % a.ndim)
-    indices = indices.astype(jnp.int32) if indices.itemsize < 4 else indices
+    indices = wide(indices)
     return added_at(
         g,
         indices % max(size, 1) if mode == "wrap" else indices,
@@ -37,7 +37,7 @@ def take(
 
 @rule(ops.gather_nd)
 def gather_nd(g: Array, data: Shaped, indices: Array, batch_dims: int, mode: Mode) -> Array:
-    index = windows.tuple_index(data.shape, indices, batch_dims)
+    index = tuple_index(data.shape, indices, batch_dims)
     return summed_into(data.shape, index, g, mode=mode)
 
 
@@ -51,7 +51,7 @@ def strided_slice(
     axes: Sequence[int] | None,
     slice_mode: str,
 ) -> Array:
-    return spread(g, windows.slices(data.shape, begin, end, strides, axes, slice_mode), data.shape)
+    return spread(g, slices(data.shape, begin, end, strides, axes, slice_mode), data.shape)
 
 
 @rule(ops.take_along_axis)
@@ -61,7 +61,7 @@ def take_along_axis(
     shape, axis = ((arr.size,), 0) if axis is None else (arr.shape, axis)
     mode = "drop" if mode == "one_hot" else mode
     return added_along(
-        g, indices, axis, shape, mode=mode, wrap_negative_indices=wrap_negative_indices
+        g, wide(indices), axis, shape, mode=mode, wrap_negative_indices=wrap_negative_indices
     ).reshape(arr.shape)
 
 
@@ -71,7 +71,7 @@ def dynamic_slice(
 ) -> Array:
     zeros = jnp.zeros_like(g, shape=operand.shape)
     return lax.dynamic_update_slice(
-        zeros, g, start_indices, allow_negative_indices=allow_negative_indices
+        zeros, g, wide(start_indices), allow_negative_indices=allow_negative_indices
     )
 
 
@@ -79,7 +79,7 @@ def dynamic_slice(
 def dynamic_update_slice(
     g: Array, update: Shaped, start_indices: Any, allow_negative_indices: Any
 ) -> tuple[Array, Array]:
-    block = {"start_indices": start_indices, "allow_negative_indices": allow_negative_indices}
+    block = {"start_indices": wide(start_indices), "allow_negative_indices": allow_negative_indices}
     return (
         lax.dynamic_update_slice(g, jnp.zeros_like(g, shape=update.shape), **block),
         lax.dynamic_slice(g, slice_sizes=update.shape, **block),
@@ -94,10 +94,25 @@ def scatter_add(
     dimension_numbers: ScatterDimensionNumbers,
     mode: Mode,
 ) -> tuple[Array, Array]:
-    return g, windows.read_back(g, scatter_indices, updates.shape, dimension_numbers, mode, 0)
+    layout = wide(scatter_indices), updates.shape, dimension_numbers, mode
+    return g, scatter.read_back(g, *layout, 0)
 
 
-@rule(ops.scatter_set)
+def _scatter_set_kernel(
+    operand: Array,
+    scatter_indices: Array,
+    updates: Array,
+    dimension_numbers: ScatterDimensionNumbers,
+    indices_are_sorted: bool,
+    unique_indices: bool,
+    mode: Mode,
+) -> tuple[Array, None]:
+    arguments = operand, wide(scatter_indices), updates, dimension_numbers
+    jax.eval_shape(lambda: ops.scatter_set(*arguments, mode=mode))  # raises on bad arguments
+    return scatter.overwritten(*arguments, mode, indices_are_sorted, unique_indices), None
+
+
+@rule(ops.scatter_set, forward=_scatter_set_kernel)
 def scatter_set(
     g: Array,
     scatter_indices: Array,
@@ -105,9 +120,9 @@ def scatter_set(
     dimension_numbers: ScatterDimensionNumbers,
     mode: Mode,
 ) -> tuple[Array, Array]:
-    layout = scatter_indices, updates.shape, dimension_numbers, mode
-    written, wins = windows.last_writers(g.shape, *layout)
-    return jnp.where(written, 0, g), jnp.where(wins, windows.read_back(g, *layout, 0), 0)
+    layout = wide(scatter_indices), updates.shape, dimension_numbers, mode
+    written, wins = scatter.last_writers(g.shape, *layout)
+    return jnp.where(written, 0, g), jnp.where(wins, scatter.read_back(g, *layout, 0), 0)
 
 
 def _of_segments(x: Array, segment_ids: Array, mode: Mode) -> Array:
@@ -115,7 +130,7 @@ def _of_segments(x: Array, segment_ids: Array, mode: Mode) -> Array:
     if x.size == 0:
         return jnp.zeros_like(x, shape=segment_ids.shape + x.shape[1:])
     options: dict[str, Any] = {"mode": mode or "fill", "wrap_negative_indices": False}
-    return x.at[segment_ids].get(**options, fill_value=0)
+    return x.at[wide(segment_ids)].get(**options, fill_value=0)
 
 
 @rule(ops.segment_sum)
@@ -127,7 +142,7 @@ def segment_sum(g: Array, segment_ids: Array, mode: Mode) -> Array:
 def segment_max(g: Array, data: Array, result: Array, segment_ids: Array, mode: Mode) -> Array:
     is_top = (data == _of_segments(result, segment_ids, mode)) & (data > -jnp.inf)
     count = ops.segment_sum(is_top.astype(g.dtype), segment_ids, len(result), mode=mode)
-    share = g / jnp.where(jnp.isnan(result), jnp.nan, jnp.maximum(count, 1))
+    share = nan_where(jnp.isnan(result), g / jnp.maximum(count, 1))
     return jnp.where(is_top | jnp.isnan(data), _of_segments(share, segment_ids, mode), 0)
 
 
@@ -162,37 +177,8 @@ def top_k(g: tuple[Array, Any], operand: Shaped, axis: int, saved: Array) -> Arr
     return placed(g[0], saved, axis, operand.shape)
 
 
-def _interp_and_save(
-    x: Array, xp: Array, fp: Array, left: End, right: End, period: Array | None
-) -> tuple[Array, Array]:
-    table = knots.table(x, xp, fp, left, right, period)
-    intervals = table.intervals()
-    return table.evaluate(intervals), intervals
-
-
-@rule(ops.interp, forward=_interp_and_save)
+@rule(ops.interp, forward=interpolation.forward)
 def interp(
     g: Array, x: Array, xp: Array, fp: Array, left: End, right: End, period: Any, saved: Array
 ) -> tuple[Array | None, ...]:
-    """A point's two knots share its gradient by their weights. Moving both is moving `x` back."""
-    table = knots.table(x, xp, fp, left, right, period)
-    weights = jnp.stack(table.weights(saved), -1)
-
-    def to_knots(g: Array) -> Array:
-        sums = added_at(g[..., None] * weights, saved, 0, len(table.xp) - 1)
-        return jnp.pad(sums[:, 0], (0, 1)) + jnp.pad(sums[:, 1], (1, 0))
-
-    g_ends = []
-    for outside, end in zip(table.beyond(), (table.left, table.right)):
-        is_given = end is not None and not isinstance(end, str)
-        g_ends.append(jnp.where(outside, g, 0) if is_given else None)
-        g = jnp.where(outside, 0, g) if is_given else g
-    g_x = jnp.real(times_slope(g, table, saved))
-    g_knots = -to_knots(g_x)
-    g_period = None
-    if period is not None:
-        turns_x = jnp.round((table.x - x) / period)
-        turns_knots = jnp.round((table.xp - xp[table.sources]) / period)
-        g_period = jnp.sum(g_x * turns_x) + jnp.sum(g_knots * turns_knots)
-    g_xp, g_fp = (added_at(c, table.sources, 0, len(xp)) for c in (g_knots, to_knots(g)))
-    return g_x, g_xp, g_fp, *g_ends, g_period
+    return interpolation.backward(g, x, xp, fp, left, right, period, saved)

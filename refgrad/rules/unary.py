@@ -3,18 +3,17 @@
 import math
 
 import jax.numpy as jnp
-from jax import lax
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.core.dtypes import is_complex, is_inexact
 from refgrad.ops import unary as ops
-from refgrad.rules.numerics.poles import over, times
-from refgrad.rules.support.elementary import (
+from refgrad.rules.numerics import half_turns
+from refgrad.rules.numerics.elementary import (
     sech_squared,
-    sinc_slope,
     sqrt_one_minus_square,
     sqrt_one_plus_square,
 )
+from refgrad.rules.numerics.poles import nan_where, over, times
 
 
 @rule(ops.negative)
@@ -27,7 +26,7 @@ def abs(g: Array, x: Array) -> Array:
     """The real sign is spelt out because `jnp.sign` is slow in bfloat16."""
     if is_complex(x):
         return g * jnp.conj(ops.sign(x))
-    return g * jnp.where(x < 0, -1, jnp.where(x > 0, 1, lax.stop_gradient(x)))
+    return nan_where(jnp.isnan(x), g) * jnp.where(x < 0, -1, jnp.where(x > 0, 1, 0))
 
 
 @rule(ops.sign)
@@ -168,9 +167,13 @@ def arctanh(g: Array, x: Array) -> Array:
     return over(g, (1 - x) * (1 + x))
 
 
-@rule(ops.sinc)
+def _sinc_kernel(x: Array) -> tuple[Array, None]:
+    return half_turns.sinc(x), None
+
+
+@rule(ops.sinc, forward=_sinc_kernel)
 def sinc(g: Array, x: Array, result: Array) -> Array:
-    return g * sinc_slope(x, result)
+    return g * half_turns.sinc_slope(x, result)
 
 
 @rule(ops.floor)

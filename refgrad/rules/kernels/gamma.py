@@ -1,4 +1,4 @@
-"""The gamma function's relatives, by recurrence up to where their asymptotic series converge."""
+"""`digamma`, `betaln` and their slopes, by recurrence up to where asymptotic series converge."""
 
 import math
 
@@ -6,13 +6,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.core.dtypes import needs_x64
-from refgrad.ops.support.half_turns import fraction, pi_cot_pi
-from refgrad.ops.support.polynomials import divided_difference, horner
+from refgrad.rules.numerics.half_turns import fraction, pi_cot_pi, sin_pi_over_pi
+from refgrad.rules.numerics.polynomials import divided_difference, horner
 
+# `scripts/constants.py` makes these three.
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4...
-STIRLING_FROM = 10
 ROOT = 1.4616321325302124  # the float32 nearest to digamma's positive zero
 DIGAMMA_AT_ROOT = -1.203605254910667e-08
+
+STIRLING_FROM = 10  # from here on, eight terms of the series are exact in float64
 
 
 def asymptotics(x: Array) -> tuple[int, list[float]]:
@@ -56,15 +58,15 @@ def boost(x: Array) -> float:
 
 
 def lift(a: Array, b: Array) -> Array:
-    """A factor for two minute numbers, whose sum could underflow, and 1 for others.
+    """`boost` where both numbers are so small that their sum could underflow, and elsewhere 1.
 
-    Their beta function is `1 / a + 1 / b`, which the factor merely divides.
+    There the beta function is `1 / a + 1 / b`, so scaling both only shifts its logarithm.
     """
     return jnp.where(jnp.abs(a) + jnp.abs(b) < boost(a) ** -2, boost(a), jnp.ones_like(a))
 
 
 def betaln(a: Array, b: Array) -> Array:
-    """Log-gammas of large arguments are expanded, so that their leading terms cancel on paper."""
+    """Log-gammas of large arguments are expanded, and their leading terms cancelled by hand."""
     factor = lift(a, b)
     a, b = a * factor, b * factor
     low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
@@ -94,3 +96,41 @@ def _stirling(x: Array) -> Array:
     series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)]
     u = 1 / x
     return u * horner(series, u * u)
+
+
+def trigamma(x: Array) -> Array:
+    """`1 / x**2 + trigamma(1 + x)`, or below 0, `(pi / sin(pi * x))**2 - trigamma(1 - x)`."""
+    negative = x < 0
+    size = jnp.where(negative, -x, x)
+    shift, series = asymptotics(x)
+    u = 1 / (size + (shift + 0.5))
+    correction = u * horner([-2 * k * coefficient for k, coefficient in enumerate(series)], u * u)
+    recurrence = sum(jnp.square(1 / (size + k)) for k in range(shift, 0, -1))
+    rest = correction + recurrence + u
+    pole = 1 / jnp.where(negative, sin_pi_over_pi(x), x)
+    return pole * pole + jnp.where(negative, -rest, rest)
+
+
+def digamma_rise(x: Array, step: Array) -> Array:
+    """`digamma(x + step) - digamma(x)`, however small the step, and on either side of 0."""
+    start, end = reflected(x), reflected(x + step)
+    starts_below, ends_below = x < 0, x + step < 0
+    distance = jnp.where(starts_below, -step, step)
+    distance = jnp.where(starts_below == ends_below, distance, end - start)
+    # The rise is linear in a minute step, so that is scaled up until no term can underflow.
+    scale = jnp.where(jnp.abs(step) * boost(x) ** 2 < jnp.abs(x), boost(x), jnp.ones_like(x))
+    reflections = _reflections(x, step, starts_below, ends_below)
+    rise = (digamma_gap(start, end, scale * distance) + scale * reflections) / scale
+    return jnp.where((step == jnp.inf) & (x > 0) & (x < step), step, rise)
+
+
+def _reflections(x: Array, step: Array, starts_below: Array, ends_below: Array) -> Array:
+    """`pi * cot(pi * x)` at a start below 0, less the same at an end below 0."""
+    turn = fraction(step)
+    first = jnp.where(starts_below, fraction(x), 0.5)
+    last = jnp.where(ends_below, fraction(x) + turn, 0.5)
+    one = pi_cot_pi(jnp.where(starts_below, first, -last))
+    # The difference of two is a quotient of sines. The `where` keeps XLA from merging the divisors.
+    ratio = jnp.where(starts_below & ends_below, sin_pi_over_pi(turn) / sin_pi_over_pi(first), 0)
+    both = ratio / sin_pi_over_pi(last)
+    return jnp.where(starts_below == ends_below, both, one)

@@ -1,6 +1,7 @@
-"""The longer slopes of activation functions.
+"""The activations that multiply by a gate: `silu`, `gelu`, `mish`, `glu` and `swiglu`.
 
-Each takes the same exponential as its forward, so that XLA computes that once.
+A slope takes the same exponential as its forward, so that XLA computes that once. Each quotient is
+used once, because XLA on the CPU writes out to memory any that is used twice.
 """
 
 import math
@@ -12,9 +13,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from refgrad.ops.activation import GELU_CUBIC, GELU_LINEAR, gelu_rate
-from refgrad.ops.formulas.sigmoids import decay_root, magnitude
-from refgrad.ops.support.polynomials import horner
+from refgrad.ops.formulas.sigmoids import folded
+from refgrad.rules.numerics.polynomials import horner
+
+SATURATED = 1e4  # beyond this, exp(-|x|) is 0 in every dtype
+GELU_LINEAR = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 class Valley(NamedTuple):
@@ -30,29 +34,57 @@ class Valley(NamedTuple):
     coefficients: tuple[float, ...]
 
 
+# `scripts/activation_fits.py` makes the tables in this file.
 SILU_VALLEY = Valley(-1.2784645427610737, -3.0, -1.5, (
-    0.18639975, 0.13633107, 0.027059463, -0.0094630509, -0.006235323, -0.00072757792,
-    0.00048102479, 0.00021212842, 7.0196471e-06, -1.9972141e-05, -5.0283687e-06, 7.8475147e-07,
-    3.8191001e-07,
+    0.186399749, 0.136331068, 0.0270594631, -0.009463051, -0.00623532209, -0.000727577413,
+    0.0004810232, 0.00021212776, 7.0209093e-06, -1.99717843e-05, -5.02882661e-06, 7.84683508e-07,
+    3.81971692e-07,
 ))  # fmt: skip
 TANH_GELU_VALLEY = Valley(-0.7524614220710163, -2.0, -1.25, (
-    0.24619725, 0.33166533, 0.11131203, -0.048510275, -0.040151037, -0.0012623939,
-    0.0063776295, 0.0015171717, -0.00062129658, -0.00028185322, 4.4923075e-05, 1.9561009e-05,
+    0.246197253, 0.331665334, 0.111312033, -0.0485102729, -0.0401510342, -0.00126240627,
+    0.00637762198, 0.00151719932, -0.000621292223, -0.00028187707, 4.49267563e-05, 1.95646443e-05,
 ))  # fmt: skip
 EXACT_GELU_VALLEY = Valley(-0.7517915246935645, -2.0, -1.25, (
-    0.24620532, 0.3337887, 0.1114685, -0.050982719, -0.040207856, 8.5061323e-05,
-    0.006429191, 0.0010659505, -0.00066269189, -0.00017500012, 6.362166e-05,
+    0.246205322, 0.333788705, 0.111468503, -0.050982718, -0.0402078464, 8.50532545e-05,
+    0.00642916652, 0.00106597338, -0.000662675105, -0.00017502226, 6.36269593e-05,
 ))  # fmt: skip
 MISH_VALLEY = Valley(-1.1924312145154952, -3.25, -2.03125, (
-    0.13038506, 0.11975486, 0.047932728, 0.0075940103, -0.0022094184, -0.0018709054,
-    -0.00061619656, -8.0635883e-05, 2.3540415e-05, 1.6141191e-05, 8.9502912e-06, 3.2357347e-06,
-    -1.3055521e-06, -6.4053097e-07, 1.5673521e-07,
+    0.130385062, 0.119754861, 0.0479327279, 0.00759400955, -0.00220941688, -0.00187090254,
+    -0.000616200227, -8.0639841e-05, 2.3544923e-05, 1.61433302e-05, 8.94754106e-06, 3.23556552e-06,
+    -1.3048891e-06, -6.40661525e-07, 1.56729136e-07,
 ))  # fmt: skip
 
-# ndtr(-x) * exp(x**2 / 2) is the ratio of these polynomials, lowest power first. They are a minimax
-# fit for 0 <= x <= 14.5, past which float32 underflows, with a relative error of 6e-9.
-TAIL_NUMERATOR = (0.5, 0.437595023, 0.182690172, 0.0404418214, 0.00408560259)
-TAIL_DENOMINATOR = (1.0, 1.67307489, 1.20029705, 0.468025044, 0.101379191, 0.0102409645)
+# ndtr(-x) * exp(x**2 / 2) is the ratio of these polynomials, lowest power first. They are a fit for
+# 0 <= x <= 14.5, past which float32 underflows, with a relative error below 1e-8.
+TAIL_NUMERATOR = (0.5, 0.439858709, 0.184403772, 0.0410294705, 0.00417539786)
+TAIL_DENOMINATOR = (1.0, 1.67760234, 1.20733578, 0.472556115, 0.102851636, 0.0104660606)
+
+
+def magnitude(x: Array) -> Array:
+    """`|x|`, capped so that its powers stay finite."""
+    size = jnp.where(x.real > 0, x, -x)
+    return jnp.where(size.real > SATURATED, SATURATED, size)
+
+
+def decay_root(x: Array, rate: ArrayLike = 0.5) -> tuple[Array, Array]:
+    """`exp(-rate * |x|)` and its square.
+
+    Multiplying by the first twice keeps a product in which the square alone would underflow.
+    """
+    root = jnp.exp(folded(x) * rate)
+    return root, -(-root * root)  # XLA would turn `root * root` into a second exponential
+
+
+def times_sigmoid(factor: Array, x: Array) -> Array:
+    """`factor * sigmoid(x)`, even where the sigmoid alone underflows."""
+    root, e = decay_root(x)
+    return jnp.where(x.real > 0, factor, factor * root * root) / (1 + e)
+
+
+def gated(x: Array, rate: ArrayLike = 0.5, factor: ArrayLike = 1) -> Array:
+    """`factor * x * sigmoid(2 * rate * x)`. With the defaults, this is silu."""
+    root, e = decay_root(x, rate)
+    return jnp.where(x.real > 0, x, -magnitude(x) * root * root) * (factor / (1 + e))
 
 
 def sigmoid_slope(x: Array, factor: Array) -> Array:
@@ -64,16 +96,25 @@ def silu_slope(x: Array, factor: ArrayLike = 1) -> Array:
     return _gated_slope(x, 0.5, magnitude(x), SILU_VALLEY, factor)
 
 
+def tanh_gelu(x: Array) -> Array:
+    return gated(x, _gelu_rate(x))
+
+
 def tanh_gelu_slope(x: Array) -> Array:
     size = magnitude(x)
     stretch = size * (2 * GELU_LINEAR + 6 * GELU_CUBIC * size * size)
-    return _gated_slope(x, gelu_rate(x), stretch, TANH_GELU_VALLEY)
+    return _gated_slope(x, _gelu_rate(x), stretch, TANH_GELU_VALLEY)
+
+
+def _gelu_rate(x: Array) -> Array:
+    """The tanh form of gelu is `x * sigmoid(2 * _gelu_rate(x) * x)`."""
+    return GELU_LINEAR + GELU_CUBIC * (x * x)
 
 
 def _gated_slope(
     x: Array, rate: ArrayLike, stretch: Array, valley: Valley, factor: ArrayLike = 1
 ) -> Array:
-    """The slope of `gated(x, rate, factor)`. `stretch` is `|x|` times that of `2 * rate * x`."""
+    """The slope of `gated(x, rate, factor)`. `stretch` is `|x|` times the logit's slope."""
     root, e = decay_root(x, rate)
     right = x.real > 0
     numerator = jnp.where(right, 1 + e * (1 + stretch), (1 - stretch + e) * root)
@@ -106,6 +147,14 @@ def _normal_tail(x: Array) -> tuple[Array, Array | int]:
     return horner(TAIL_NUMERATOR, x), horner(TAIL_DENOMINATOR, x)
 
 
+def mish(x: Array) -> Array:
+    """`tanh(softplus(x))` is a rational function of `e = exp(-|x|)` on either side of 0."""
+    size, right = magnitude(x), x.real > 0
+    root, e = decay_root(x)
+    numerator = jnp.where(right, x * (1 + 2 * e), -size * (2 + e) * root * root)
+    return numerator / jnp.where(right, 1 + 2 * e * (1 + e), 2 + e * (2 + e))
+
+
 def mish_slope(x: Array) -> Array:
     """A rational function of `x` and `e = exp(-|x|)` on either side of 0."""
     size, right = magnitude(x), x.real > 0
@@ -128,13 +177,3 @@ def _across_valley(slope: Array, x: Array, valley: Valley, factor: ArrayLike = 1
     rounded = float(np.float32(valley.minimum))
     fit = (x - rounded) * quotient + (rounded - valley.minimum) * quotient
     return jnp.where(inside, fit * factor, slope)
-
-
-def celu_alpha_slope(u: Array) -> Array:
-    """`expm1(u) - u * exp(u)`, by the series of `exp(-u) - 1 + u` where that cancels."""
-    small = jnp.abs(u) < 2
-    v = jnp.where(small, -u, 0)
-    terms = 24 if u.dtype == jnp.float64 else 14
-    series = v * v * horner(tuple(1 / math.factorial(k + 2) for k in range(terms)), v)
-    e = jnp.exp(u)
-    return jnp.where(small, -e * series, jnp.where(e == 0, 0, 1 - u) * e - 1)

@@ -1,50 +1,34 @@
-"""Which entries of an array an indexing op reads or writes."""
+"""Which entries a scatter writes, for `scatter_set` and the gradients of both scatters."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from refgrad.core import Array, ArrayLike
-
-Mode = str | lax.GatherScatterMode | None
-
-
-def tuple_index(shape: Sequence[int], indices: Array, batch_dims: int) -> tuple[Array, ...]:
-    """`gather_nd`'s indices as a NumPy index."""
-    batch = tuple(shape[:batch_dims])
-    if indices.ndim == 0 or not 0 < len(indices) <= len(shape) - batch_dims:
-        raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {shape}")
-    if batch_dims < 0 or indices.shape[1 : 1 + batch_dims] != batch:
-        raise ValueError(f"indices of shape {indices.shape} lack the batch axes {batch}")
-    return (*jnp.indices(indices.shape[1:], sparse=True)[:batch_dims], *indices)
+from refgrad.ops.arguments.indices import Mode
 
 
-def slices(
-    shape: Sequence[int],
-    begin: Sequence[int],
-    end: Sequence[int],
-    strides: Sequence[int] | None,
-    axes: Sequence[int] | None,
-    slice_mode: str,
-) -> tuple[slice, ...]:
-    """`strided_slice`'s options as one slice for each axis."""
-    if slice_mode not in ("end", "size"):
-        raise ValueError(f"slice_mode must be 'end' or 'size', not {slice_mode!r}")
-    strides = [1] * len(begin) if strides is None else strides
-    axes = normalize_axis_tuple(range(len(begin)) if axes is None else axes, len(shape))
-    if not len(begin) == len(end) == len(strides) == len(axes):
-        raise ValueError("begin, end, strides and axes must have one length")
-    if slice_mode == "size" and any(stride != 1 for stride in strides):
-        raise ValueError("strides must be 1 when slice_mode is 'size'")
-    index = [slice(None)] * len(shape)
-    for axis, start, stop, stride in zip(axes, begin, end, strides):
-        if slice_mode == "size":
-            start = slice(start, None).indices(shape[axis])[0]
-            stop = shape[axis] if stop < 0 else start + stop
-        index[axis] = slice(start, stop, stride)
-    return tuple(index)
+def overwritten(
+    operand: Array,
+    indices: Array,
+    updates: Array,
+    numbers: lax.ScatterDimensionNumbers,
+    mode: Mode,
+    indices_are_sorted: bool,
+    unique_indices: bool,
+) -> Array:
+    """Adds the winning updates to -0, which changes no value and does not depend on their order."""
+    written, wins = last_writers(operand.shape, indices, updates.shape, numbers, mode)
+    return lax.scatter_add(
+        jnp.where(written, jnp.full_like(operand, -0.0), operand),
+        indices,
+        jnp.where(wins, updates, jnp.full_like(updates, -0.0)),
+        numbers,
+        mode=mode,
+        indices_are_sorted=indices_are_sorted,
+        unique_indices=unique_indices,
+    )
 
 
 def read_back(
