@@ -17,7 +17,8 @@ This page is generated from the catalogue by `make docs`. Each op is `refgrad.NA
   to rounding, except where JAX's formula overflows or cancels.
 - Channels come last. Half types are computed and summed in float32.
 - At a kink the gradient is the subgradient of least norm, unless the op says otherwise.
-- A masked entry gets gradient 0, never NaN. A NaN that was passed in propagates.
+- A masked entry gets gradient 0, never NaN. A NaN that was passed in propagates, unless its
+  cotangent is 0 and JAX's gradient is finite too.
 - Complex cotangents follow JAX's convention.
 """
 

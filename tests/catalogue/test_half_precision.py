@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from refgrad.certifier.cases import positional
+from refgrad.core.calls import OnArrays
 from refgrad.core.dtypes import is_inexact, widened
 from refgrad.core.partition import partition
 from refgrad.rules import CATALOGUE
@@ -30,8 +30,8 @@ def cotangent(y):
 
 
 def results_and_gradients(op, function, args, kwargs, cast=lambda x: x):
-    call, arrays = positional(op, function, args, kwargs)
-    floats, rebuild = partition(arrays, is_inexact)
+    call = OnArrays(function, args, kwargs, op)
+    floats, rebuild = partition(call.args, is_inexact)
 
     def results(floats):
         return [y for y in jax.tree.leaves(call(*rebuild([*map(cast, floats)]))) if is_inexact(y)]
