@@ -19,7 +19,7 @@ from refgrad.core import (
     op,
     values,
 )
-from refgrad.ops.support import products
+from refgrad.ops.arguments.recurrences import recurrence_operands
 
 DECAYS = between(-0.95, 0.95)
 
@@ -63,7 +63,6 @@ def cumsum(
         case(NONZERO("")),
     ),
     dtypes=INEXACT,
-    twin=jnp.cumprod,
 )
 def cumprod(
     a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
@@ -73,7 +72,7 @@ def cumprod(
     The value and the gradient are right at zeros, and where the product leaves the range and
     comes back.
     """
-    return products.cumulative_product(lax.cumprod, lax.cumsum, a, axis, dtype, out)[0]
+    return jnp.cumprod(a, axis, dtype, out)
 
 
 def extremes() -> list[Case]:
@@ -149,7 +148,7 @@ def diff(
 )
 def linear_recurrence(a: Array, b: Array) -> Array:
     """`h[t] = a[t] * h[t-1] + b[t]` along axis 0, from zero. `a` and `b` broadcast together."""
-    a, b = products.recurrence_operands(inexact(a), inexact(b))
+    a, b = recurrence_operands(inexact(a), inexact(b))
 
     def step(h: Array, ab: tuple[Array, Array]) -> tuple[Array, Array]:
         h = ab[0] * h + ab[1]

@@ -4,6 +4,8 @@ Variances are right at a large mean, and where the squares would overflow or und
 """
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from refgrad.core import (
     MASK,
@@ -20,8 +22,8 @@ from refgrad.core import (
     op,
     values,
 )
-from refgrad.ops.formulas import exponentials
-from refgrad.ops.support import normalizers, textbook
+from refgrad.ops.arguments import normalizers as arguments
+from refgrad.ops.arguments.axes import Axes, axes_of, axis_index, other_axes
 
 FAR = between(20, 24)  # a mean too large for a variance from raw sums
 FIRST_ROW_MASKED = values([[False, False, False], [True, False, True]])
@@ -51,7 +53,7 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: BoolArray | None = None) -> Ar
     An entry that is `-inf`, or that `where` leaves out, has value and gradient 0. So has a whole
     row of them. The gradient of a dominant entry keeps its digits, although `1 - p` cancels.
     """
-    return exponentials.softmax(inexact(x), axis, where)
+    return jax.nn.softmax(inexact(x), axis, unmasked(x, where))
 
 
 @op(cases=[*LOGITS, case(REALS("m 3"), where=values([True, False, True]))], twin=jax.nn.log_softmax)
@@ -61,7 +63,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: BoolArray | None = None) -
     An entry that `where` leaves out is `-inf` with gradient 0, and so is a whole row of `-inf`.
     The gradient of a dominant entry keeps its digits, although `1 - p` cancels.
     """
-    return exponentials.log_softmax(inexact(x), axis, where)
+    return jax.nn.log_softmax(inexact(x), axis, unmasked(x, where))
 
 
 @op(
@@ -96,7 +98,15 @@ def standardize(
     leaves entries out of the statistics but not out of the result. A row with none left in has
     value and gradient 0. `epsilon` must be a scalar.
     """
-    return normalizers.standardize(x, axis, mean, variance, epsilon, where, algorithm)[0]
+    arguments.check_standardize(x, mean, variance, epsilon, algorithm)
+    x = arguments.subtractable(x, mean, variance)
+    algorithm = "stable" if mean is None else algorithm
+    if where is None:
+        return jax.nn.standardize(x, axis, mean, variance, epsilon, algorithm=algorithm)
+    empty = ~jnp.any(jnp.broadcast_to(where, x.shape), axis, keepdims=True)
+    where = jnp.logical_or(where, empty)
+    y = jax.nn.standardize(x, axis, mean, variance, epsilon, where, algorithm=algorithm)
+    return jnp.where(empty, 0, y)
 
 
 @op(
@@ -110,7 +120,6 @@ def standardize(
         case(REALS("67 67"), REALS("67"), REALS("67")),
         case(FAR("64 64"), REALS("64"), REALS("64")),
     ],
-    twin=textbook.layer_norm,
 )
 def layer_norm(
     x: Array,
@@ -124,7 +133,10 @@ def layer_norm(
 
     `scale` and `bias` have the shape of those axes, in the order in which `x` has them.
     """
-    return normalizers.layer_norm(inexact(x), scale, bias, axis, epsilon)[0]
+    x, axes = inexact(x), axes_of(axis, x.ndim)
+    arguments.check_layer(x, axes, scale, bias)
+    y = jax.nn.standardize(x, axes, epsilon=epsilon, algorithm="stable")
+    return affine(y, scale, bias, axes)
 
 
 @op(
@@ -136,7 +148,6 @@ def layer_norm(
         case(REALS("0 n"), REALS("n")),
         case(REALS("67 67"), REALS("67")),
     ],
-    twin=textbook.rms_norm,
 )
 def rms_norm(
     x: Array, scale: Array | None = None, *, axis: Axis = -1, epsilon: float = 1e-6
@@ -145,7 +156,9 @@ def rms_norm(
 
     `scale` has the shape of those axes, in the order in which `x` has them.
     """
-    return normalizers.rms_norm(inexact(x), scale, axis, epsilon)[0]
+    x, axes = inexact(x), axes_of(axis, x.ndim)
+    arguments.check_layer(x, axes, scale)
+    return affine(x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon), scale, None, axes)
 
 
 @op(
@@ -159,7 +172,6 @@ def rms_norm(
         case(REALS("m 0"), REALS("0"), REALS("0")),
         case(REALS("263 16"), REALS("16"), REALS("16")),
     ],
-    twin=textbook.batch_norm,
 )
 def batch_norm(
     x: Array, scale: Array, bias: Array, *, axis: int = -1, epsilon: float = 1e-5
@@ -169,7 +181,13 @@ def batch_norm(
     `y = (x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics over all other
     axes. The variance is the biased one. All three results are differentiable.
     """
-    return normalizers.batch_norm(inexact(x), scale, bias, axis, epsilon)[0]
+    x, channels = inexact(x), (axis_index(axis, x.ndim),)
+    arguments.check_layer(x, channels, scale, bias)
+    axes = other_axes(channels, x.ndim)
+    mean = jnp.mean(x, axes, keepdims=True)
+    variance = jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+    y = (x - mean) * lax.rsqrt(variance + epsilon)
+    return affine(y, scale, bias, channels), mean.ravel(), variance.ravel()
 
 
 @op(
@@ -183,7 +201,6 @@ def batch_norm(
         case(REALS("0 n 4"), REALS("4"), REALS("4"), num_groups=2),
         case(REALS("2 130 16"), REALS("16"), REALS("16"), num_groups=4),
     ],
-    twin=textbook.group_norm,
 )
 def group_norm(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-6
@@ -192,7 +209,11 @@ def group_norm(
 
     Each example has its own statistics for each of `num_groups` runs of neighbouring channels.
     """
-    return normalizers.group_norm(inexact(x), scale, bias, num_groups, epsilon)[0]
+    arguments.check_groups(x, scale, bias, num_groups)
+    groups = inexact(x).reshape(*x.shape[:-1], num_groups, x.shape[-1] // num_groups)
+    axes = (*range(1, x.ndim - 1), x.ndim)
+    y = jax.nn.standardize(groups, axes, epsilon=epsilon, algorithm="stable")
+    return affine(y.reshape(x.shape), scale, bias, (x.ndim - 1,))
 
 
 @op(
@@ -203,8 +224,21 @@ def group_norm(
         case(values([0.0, 0.0]), epsilon=0.25),
         case(REALS("m 0")),
     ],
-    twin=textbook.l2_normalize,
 )
 def l2_normalize(x: Array, *, axis: Axis = -1, epsilon: float = 1e-12) -> Array:
     """`x / sqrt(sum(x**2) + epsilon)` along `axis`, which is smooth at 0."""
-    return normalizers.l2_normalize(inexact(x), axis, epsilon)[0]
+    arguments.check_real(x)
+    x = inexact(x)
+    return x * lax.rsqrt(jnp.sum(x * x, axes_of(axis, x.ndim), keepdims=True) + epsilon)
+
+
+def unmasked(x: ArrayLike, where: BoolArray | None) -> Array:
+    """The entries that take part in a softmax. JAX gives NaN for a row of `-inf` unless told."""
+    return jnp.logical_and(inexact(x) != -jnp.inf, True if where is None else where)
+
+
+def affine(y: Array, scale: Array | None, bias: Array | None, features: Axes) -> Array:
+    """`y * scale + bias`, where both lie along the `features` axes or are absent."""
+    rest = other_axes(features, y.ndim)
+    y = y if scale is None else y * jnp.expand_dims(scale, rest)
+    return y if bias is None else y + jnp.expand_dims(bias, rest)

@@ -28,9 +28,10 @@ from refgrad.core import (
     op,
     values,
 )
-from refgrad.ops.arguments.axes import axes_of, dropped
-from refgrad.ops.formulas.exponentials import nonzero
-from refgrad.ops.support import norms, products, statistics
+from refgrad.ops.arguments.orders import is_euclidean, norm_axes
+from refgrad.ops.arguments.spreads import check_spread
+from refgrad.ops.formulas.logsumexp import weighted_logsumexp
+from refgrad.ops.formulas.roots import root
 
 NEAR_ONE = between(0.9, 1.1)
 SOME_OF_FOUR = values([True, False, True, True])
@@ -102,7 +103,7 @@ SPREADS = reductions(
 )
 
 
-@op(cases=SPREADS, dtypes=INEXACT, twin=jnp.var, promote=False)
+@op(cases=SPREADS, dtypes=INEXACT, promote=False)
 def var(
     a: ArrayLike,
     axis: Axis = None,
@@ -119,7 +120,10 @@ def var(
 
     Where `n - ddof` is not positive it is NaN, with gradient 0.
     """
-    return statistics.variance(a, axis, dtype, out, ddof, keepdims, where, mean, correction)[0]
+    check_spread(a, dtype, out, ddof, correction)
+    return jnp.var(
+        a, axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction
+    )
 
 
 def extremes(label: str) -> list[Case]:
@@ -172,7 +176,6 @@ def min(
         case(REALS("")),
     ],
     dtypes=INEXACT,
-    twin=jnp.prod,
     promote=False,
 )
 def prod(
@@ -189,8 +192,7 @@ def prod(
 
     The value and the gradient are right at zeros, and where a partial product leaves the range.
     """
-    options = (axis, dtype, out, keepdims, initial, where, promote_integers)
-    return products.reduced_product(a, *options)[0]
+    return jnp.prod(a, axis, dtype, out, keepdims, initial, where, promote_integers)
 
 
 @op(cases=SPREADS, dtypes=INEXACT, twin=jnp.std, promote=False)
@@ -210,7 +212,9 @@ def std(
 
     The gradient at constant entries is 0.
     """
-    return statistics.deviation(a, axis, dtype, out, ddof, keepdims, where, mean, correction)[0]
+    return root(
+        var(a, axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction)
+    )
 
 
 @op(
@@ -237,16 +241,9 @@ def logsumexp(
     A row in which every entry is `-inf` or left out gives `-inf`, with gradient 0. The gradient by
     `b` is right where `b` is 0.
     """
-    a = inexact(a)
-    shift, _, total = statistics.exponential_sum(a, None if b is None else inexact(b), axis, where)
-    axes = axes_of(axis, total.ndim)
-    size = jnp.abs(total) if return_sign else total
-    value = jnp.log(nonzero(size)) + (shift.real if return_sign else shift)
-    value = dropped(jnp.where(size == 0, -jnp.inf, value), axes, keepdims)
-    if not return_sign:
-        return value
-    sign = total / nonzero(size) if jnp.iscomplexobj(total) else jnp.sign(total)
-    return value, dropped(sign, axes, keepdims)
+    if b is None:
+        return jax.nn.logsumexp(a, axis, None, keepdims, return_sign, where)
+    return weighted_logsumexp(inexact(a), axis, inexact(b), keepdims, return_sign, where)
 
 
 @op(
@@ -276,11 +273,9 @@ def norm(
     share evenly.
     """
     x = inexact(x)
-    axes = norms.norm_axes(x.ndim, ord, axis)
-    if norms.is_euclidean(ord, axes):
-        return norms.euclidean_norm(x, axes, keepdims)[0]
-    if len(axes) == 1 and isinstance(ord, int | float) and ord not in (0, 1, math.inf, -math.inf):
-        return dropped(norms.power_norm(x, ord, *axes), axes, keepdims)
+    axes = norm_axes(x.ndim, ord, axis)
+    if is_euclidean(ord, axes):
+        return root(jnp.sum(jnp.real(x * jnp.conj(x)), axes, keepdims=keepdims))
     return jnp.linalg.norm(x, ord, axes, keepdims)
 
 

@@ -9,8 +9,9 @@ from jax import lax
 from refgrad.core import Array, DTypeLike, Shaped, rule
 from refgrad.ops import cumulative as ops
 from refgrad.ops.arguments.axes import axis_index
+from refgrad.ops.arguments.recurrences import recurrence_operands
 from refgrad.ops.support import products
-from refgrad.ops.support.products import recurrence_operands, scanned, shifted, typed_like
+from refgrad.ops.support.products import scanned, shifted, typed_like
 from refgrad.rules.support import running, scans
 
 

@@ -9,16 +9,17 @@ from refgrad.ops.formulas.exponentials import masked, nonzero
 from refgrad.ops.support import normalizers
 from refgrad.ops.support.moments import Sample
 from refgrad.ops.support.normalizers import Normalizer, batch_sample, group_sample, raw_variance
+from refgrad.rules.kernels import softmax as softmaxes
 from refgrad.rules.numerics.exponentials import log_softmax_cotangent, softmax_cotangent
 from refgrad.rules.support.normalizers import Cotangents, per_channel, per_example, projected
 
 
-@rule(ops.softmax)
+@rule(ops.softmax, forward=softmaxes.softmax)
 def softmax(g: Array, result: Array, axis: Axis, where: BoolArray | None) -> Array:
     return softmax_cotangent(masked(g, where, 0), result, axis)
 
 
-@rule(ops.log_softmax)
+@rule(ops.log_softmax, forward=softmaxes.log_softmax)
 def log_softmax(g: Array, result: Array, axis: Axis, where: BoolArray | None) -> Array:
     return log_softmax_cotangent(g, jnp.exp(result), axis, where)
 

@@ -10,6 +10,7 @@ from refgrad.ops import reduction as ops
 from refgrad.ops.arguments.axes import (
     axes_of,
     count,
+    dropped,
     kept,
     kept_shape,
     merged,
@@ -17,6 +18,7 @@ from refgrad.ops.arguments.axes import (
     sums,
     unmerged,
 )
+from refgrad.ops.arguments.orders import SPECTRAL, Order, is_euclidean, norm_axes
 from refgrad.ops.formulas.exponentials import masked, nonzero
 from refgrad.ops.support import norms, products, statistics
 from refgrad.ops.support.moments import Moments
@@ -118,23 +120,26 @@ def logsumexp(
     return terms * share, jnp.exp(masked(a, where) - shift) * share
 
 
-def _norm(x: Array, ord: norms.Order, axis: Axis, keepdims: bool) -> tuple[Array, Moments | Array]:
-    axes = norms.norm_axes(x.ndim, ord, axis)
-    if norms.is_euclidean(ord, axes):
+def _norm(x: Array, ord: Order, axis: Axis, keepdims: bool) -> tuple[Array, Moments | Array]:
+    axes = norm_axes(x.ndim, ord, axis)
+    if is_euclidean(ord, axes):
         return norms.euclidean_norm(x, axes, keepdims)
-    value = ops.norm(x, ord, axis, keepdims)
+    if len(axes) == 1 and isinstance(ord, int | float) and ord not in (0, 1, np.inf, -np.inf):
+        value = dropped(norms.power_norm(x, ord, *axes), axes, keepdims)
+    else:
+        value = ops.norm(x, ord, axis, keepdims)
     return value, kept(value, x, axes)
 
 
 @rule(ops.norm, forward=_norm)
-def norm(g: Array, x: Array, ord: norms.Order, axis: Axis, saved: Moments | Array) -> Array | None:
-    axes = norms.norm_axes(x.ndim, ord, axis)
+def norm(g: Array, x: Array, ord: Order, axis: Axis, saved: Moments | Array) -> Array | None:
+    axes = norm_axes(x.ndim, ord, axis)
     g = kept(g, x, axes)
     if ord == 0 or x.size == 0:
         return None
     if isinstance(saved, Moments):
         return jnp.conj(x * saved.zoom) * (g * lax.rsqrt(nonzero(saved.squares)))
-    if ord in norms.SPECTRAL and len(axes) == 2:
+    if ord in SPECTRAL and len(axes) == 2:
         return spectral_norm_cotangent(g, x, ord, axes)
     if len(axes) == 2:
         return induced_norm_cotangent(g, x, float(ord), axes)  # type: ignore[arg-type]

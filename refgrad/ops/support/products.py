@@ -122,10 +122,3 @@ def scanned(a: ArrayLike, axis: int | None, result: Array | Shaped) -> tuple[Arr
     """`a` as the scan that gives `result` sees it, and the axis of that scan."""
     x = jnp.asarray(a).astype(accumulator(result.dtype)).reshape(result.shape)
     return x, axis_index(axis or 0, x.ndim)
-
-
-def recurrence_operands(a: Array, b: Array) -> tuple[Array, Array]:
-    if a.ndim == b.ndim == 0:
-        raise ValueError("a or b must have an axis to run along")
-    a, b = (x.astype(jnp.result_type(a, b)) for x in jnp.broadcast_arrays(a, b))
-    return a, b

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from refgrad.core import Axis, BoolArray, accumulator, inexact
 from refgrad.ops.arguments.axes import axes_of, count, dropped
+from refgrad.ops.arguments.spreads import check_spread
 from refgrad.ops.formulas.exponentials import masked, peak
 from refgrad.ops.support.moments import Moments, Sample, moments
 
@@ -32,14 +33,9 @@ def _spread(
     mean: ArrayLike | None,
     correction: float | None,
 ) -> tuple[Array, Spread]:
-    if out is not None:
-        raise NotImplementedError("out is not supported, because JAX arrays are immutable")
-    if correction is not None and ddof != 0:
-        raise ValueError("give ddof or correction, not both")
+    check_spread(a, dtype, out, ddof, correction)
     if dtype is None:
         dtype = jnp.finfo(inexact(a).dtype).dtype
-    elif not jnp.issubdtype(dtype, jnp.inexact):
-        raise ValueError(f"dtype must be a float or complex type, not {jnp.dtype(dtype)}")
     x = observations(a, dtype, mean)
     axes = axes_of(axis, x.ndim)
     found = moments(x, Sample(axes, where), centered=mean is None)
