@@ -10,9 +10,10 @@ from refgrad.core import Array, DTypeLike, Shaped, rule
 from refgrad.ops import cumulative as ops
 from refgrad.ops.arguments.axes import axis_index
 from refgrad.ops.arguments.recurrences import recurrence_operands
-from refgrad.ops.support import products
-from refgrad.ops.support.products import scanned, shifted, typed_like
-from refgrad.rules.support import running, scans
+from refgrad.rules.kernels import products
+from refgrad.rules.kernels.products import scanned, shifted, typed_like
+from refgrad.rules.numerics import scans
+from refgrad.rules.support import running
 
 
 def _cumsum(a: Array, axis: int | None, dtype: DTypeLike | None, out: None) -> tuple[Array, None]:

@@ -6,11 +6,11 @@ from refgrad.core import Array, Axis, BoolArray, inexact, rule, sum_to
 from refgrad.ops import normalization as ops
 from refgrad.ops.arguments.axes import axes_of, axis_index, kept, kept_shape, sums
 from refgrad.ops.formulas.exponentials import masked, nonzero
-from refgrad.ops.support import normalizers
-from refgrad.ops.support.moments import Sample
-from refgrad.ops.support.normalizers import Normalizer, batch_sample, group_sample, raw_variance
+from refgrad.rules.kernels import normalizers
 from refgrad.rules.kernels import softmax as softmaxes
+from refgrad.rules.kernels.normalizers import Normalizer, batch_sample, group_sample, raw_variance
 from refgrad.rules.numerics.exponentials import log_softmax_cotangent, softmax_cotangent
+from refgrad.rules.numerics.moments import Sample
 from refgrad.rules.support.normalizers import Cotangents, per_channel, per_example, projected
 
 

@@ -20,9 +20,11 @@ from refgrad.ops.arguments.axes import (
 )
 from refgrad.ops.arguments.orders import SPECTRAL, Order, is_euclidean, norm_axes
 from refgrad.ops.formulas.exponentials import masked, nonzero
-from refgrad.ops.support import norms, products, statistics
-from refgrad.ops.support.moments import Moments
-from refgrad.ops.support.statistics import Spread
+from refgrad.rules.kernels import norm as norms
+from refgrad.rules.kernels import products
+from refgrad.rules.kernels import spreads as statistics
+from refgrad.rules.kernels.spreads import Spread
+from refgrad.rules.numerics.moments import Moments
 from refgrad.rules.support.norms import (
     induced_norm_cotangent,
     shared,

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import refgrad
-from refgrad.rules.support import scans
+from refgrad.rules.numerics import scans
 
 
 def draw(*shape):

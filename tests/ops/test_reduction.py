@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import refgrad
-from refgrad.ops.support.scaling import power_of_two
+from refgrad.rules.numerics.scaling import power_of_two
 
 
 def value_and_gradient(function, *args, argnums=0):

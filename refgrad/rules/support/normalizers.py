@@ -5,8 +5,8 @@ from jax.typing import ArrayLike
 
 from refgrad.ops.arguments.axes import Axes, other_axes, sums
 from refgrad.ops.formulas.exponentials import masked
-from refgrad.ops.support.moments import Sample
-from refgrad.ops.support.normalizers import Normalizer, along
+from refgrad.rules.kernels.normalizers import Normalizer, along
+from refgrad.rules.numerics.moments import Sample
 
 Cotangents = tuple[Array, Array | None, Array | None]
 

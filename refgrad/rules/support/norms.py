@@ -8,7 +8,7 @@ from jax import Array
 from refgrad.core import Axis, BoolArray
 from refgrad.ops.arguments.axes import Axes, axes_of, kept, tally
 from refgrad.ops.formulas.exponentials import nonzero
-from refgrad.ops.support.norms import extreme
+from refgrad.rules.kernels.norm import extreme
 
 
 def shared(

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.ops.formulas.exponentials import nonzero
-from refgrad.ops.support.products import last, levelled, shifted
-from refgrad.ops.support.scaling import log_magnitude, power_of_two, scaled
-from refgrad.rules.support.scans import cumextreme, cumprod, cumsum, recurrence
+from refgrad.rules.kernels.products import last, levelled, shifted
+from refgrad.rules.numerics.scaling import log_magnitude, power_of_two, scaled
+from refgrad.rules.numerics.scans import cumextreme, cumprod, cumsum, recurrence
 
 ZERO_EXPONENT = -4096  # stands for log2(0), below that of every float
 ZEROS_THAT_MATTER = 16  # behind this many zeros, only derivatives of a higher order are nonzero

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.ops.arguments.axes import LARGE
-from refgrad.ops.support.products import shifted
+from refgrad.rules.kernels.products import shifted
 
 ROWS = 8  # rows scanned abreast, which hides the latency of each step
 LONG = 1024  # steps from which too few rows are better scanned as a tree

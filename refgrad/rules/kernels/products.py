@@ -10,7 +10,7 @@ from refgrad.core import Axis, BoolArray, Shaped, accumulator
 from refgrad.core.dtypes import converted
 from refgrad.ops.arguments.axes import axes_of, axis_index, kept_shape, merged, tally
 from refgrad.ops.formulas.exponentials import masked
-from refgrad.ops.support.scaling import log_magnitude, moderate, scaled
+from refgrad.rules.numerics.scaling import log_magnitude, moderate, scaled
 
 Cumulative = Callable[[Array, int], Array]
 

@@ -13,7 +13,7 @@ from refgrad.core import Axis, BoolArray, accumulator, inexact
 from refgrad.ops.arguments.axes import axes_of, count, dropped
 from refgrad.ops.arguments.spreads import check_spread
 from refgrad.ops.formulas.exponentials import masked, peak
-from refgrad.ops.support.moments import Moments, Sample, moments
+from refgrad.rules.numerics.moments import Moments, Sample, moments
 
 
 class Spread(NamedTuple):

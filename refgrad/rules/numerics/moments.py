@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from refgrad.core import BoolArray
 from refgrad.ops.arguments.axes import LARGE, Axes, count
 from refgrad.ops.formulas.exponentials import masked, nonzero
-from refgrad.ops.support.scaling import log_magnitude, moderate, power_of_two
+from refgrad.rules.numerics.scaling import log_magnitude, moderate, power_of_two
 
 CANCELLATION = 4  # the largest mean**2 / variance at which raw sums keep enough digits
 

@@ -5,8 +5,8 @@ from jax import Array, lax
 
 from refgrad.ops.arguments.axes import LARGE, Axes, dropped
 from refgrad.ops.formulas.exponentials import nonzero
-from refgrad.ops.support.moments import Moments, Sample, moments
-from refgrad.ops.support.scaling import moderate
+from refgrad.rules.numerics.moments import Moments, Sample, moments
+from refgrad.rules.numerics.scaling import moderate
 
 
 def euclidean_norm(x: Array, axes: Axes, keepdims: bool) -> tuple[Array, Moments]:

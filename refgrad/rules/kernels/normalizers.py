@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from refgrad.core import Axis, BoolArray, inexact
 from refgrad.ops.arguments.axes import Axes, axes_of, axis_index, kept_shape, other_axes
 from refgrad.ops.formulas.exponentials import nonzero
-from refgrad.ops.support.moments import Moments, Sample, moments
+from refgrad.rules.numerics.moments import Moments, Sample, moments
 
 
 class Normalizer(NamedTuple):
