@@ -61,6 +61,7 @@ def cumsum(
         case(values([[2.0, 0.0, 3.0, 0.0, 5.0], [1.5, -2.0, 0.5, 3.0, 0.0]]), axis=1),
         case(values([[0.5, 0.0], [-1.0, 0.25]])),
         case(NONZERO("")),
+        case(values([[2.0, 0.0, 3.0], [1.5, -2.0, 0.5]]), axis=1),
     ),
     dtypes=INEXACT,
 )
@@ -104,10 +105,14 @@ def cummin(operand: Array, axis: int = 0, reverse: bool = False) -> Array:
         case(REALS("m n"), axis=1, reverse=True),
         case(values([-12.0, -11.0, 8.0, 7.0, 9.0])),
         case(values([[1.0, 9.0, 8.0, -12.0]]), axis=1, reverse=True),
+        case(values([[-12.0, 8.0, 7.0], [0.5, -1.0, 1.0]]), axis=1),
     )
 )
 def cumlogsumexp(operand: Array, axis: int = 0, reverse: bool = False) -> Array:
-    """`log(cumsum(exp(operand)))` along `axis`. An entry that is `-inf` has gradient 0."""
+    """`log(cumsum(exp(operand)))` along `axis`.
+
+    An entry that is `-inf` has gradient 0. Those that are `+inf` share it evenly, from there on.
+    """
     return lax.cumlogsumexp(operand, axis, reverse)
 
 

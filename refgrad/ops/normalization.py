@@ -24,6 +24,7 @@ from refgrad.core import (
 )
 from refgrad.ops.arguments import normalizers as arguments
 from refgrad.ops.arguments.axes import Axes, axes_of, axis_index, other_axes
+from refgrad.ops.domains.rows import ONE_FAR
 
 FAR = between(20, 24)  # a mean too large for a variance from raw sums
 FIRST_ROW_MASKED = values([[False, False, False], [True, False, True]])
@@ -51,7 +52,8 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: BoolArray | None = None) -> Ar
     """`exp(x) / sum(exp(x))` along `axis`.
 
     An entry that is `-inf`, or that `where` leaves out, has value and gradient 0. So has a whole
-    row of them. The gradient of a dominant entry keeps its digits, although `1 - p` cancels.
+    row of them. Entries that are `+inf` share the whole probability evenly. The gradient of a
+    dominant entry keeps its digits, although `1 - p` cancels.
     """
     return jax.nn.softmax(inexact(x), axis, unmasked(x, where))
 
@@ -61,7 +63,8 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: BoolArray | None = None) -
     """`x - logsumexp(x)` along `axis`.
 
     An entry that `where` leaves out is `-inf` with gradient 0, and so is a whole row of `-inf`.
-    The gradient of a dominant entry keeps its digits, although `1 - p` cancels.
+    Entries that are `+inf` share the whole probability evenly. The gradient of a dominant entry
+    keeps its digits, although `1 - p` cancels.
     """
     return jax.nn.log_softmax(inexact(x), axis, unmasked(x, where))
 
@@ -77,6 +80,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: BoolArray | None = None) -
         case(REALS("m n+2"), mean=REALS("m 1"), algorithm="stable"),
         case(between(1, 3)("m n"), mean=between(-0.5, 0.5)("m 1")),
         case(REALS("0 n")),
+        case(REALS("2 3"), epsilon=POSITIVE(""), where=FIRST_ROW_MASKED),
     ],
     twin=jax.nn.standardize,
     promote=False,
@@ -102,10 +106,10 @@ def standardize(
     x = arguments.subtractable(x, mean, variance)
     algorithm = "stable" if mean is None else algorithm
     if where is None:
-        return jax.nn.standardize(x, axis, mean, variance, epsilon, algorithm=algorithm)
+        return jax.nn.standardize(x, axis, mean, variance, epsilon, algorithm=algorithm)  # type: ignore[call-arg]
     empty = ~jnp.any(jnp.broadcast_to(where, x.shape), axis, keepdims=True)
     where = jnp.logical_or(where, empty)
-    y = jax.nn.standardize(x, axis, mean, variance, epsilon, where, algorithm=algorithm)
+    y = jax.nn.standardize(x, axis, mean, variance, epsilon, where, algorithm=algorithm)  # type: ignore[call-arg]
     return jnp.where(empty, 0, y)
 
 
@@ -119,6 +123,7 @@ def standardize(
         case(REALS("0 n"), REALS("n"), REALS("n")),
         case(REALS("67 67"), REALS("67"), REALS("67")),
         case(FAR("64 64"), REALS("64"), REALS("64")),
+        case(ONE_FAR("64 64"), epsilon=0.1),
     ],
 )
 def layer_norm(
@@ -135,8 +140,7 @@ def layer_norm(
     """
     x, axes = inexact(x), axes_of(axis, x.ndim)
     arguments.check_layer(x, axes, scale, bias)
-    y = jax.nn.standardize(x, axes, epsilon=epsilon, algorithm="stable")
-    return affine(y, scale, bias, axes)
+    return affine(standardized(x, axes, epsilon)[0], scale, bias, axes)
 
 
 @op(
@@ -147,6 +151,7 @@ def layer_norm(
         case(REALS("n+1")),
         case(REALS("0 n"), REALS("n")),
         case(REALS("67 67"), REALS("67")),
+        case(FAR("m n+1"), epsilon=100.0),
     ],
 )
 def rms_norm(
@@ -183,10 +188,7 @@ def batch_norm(
     """
     x, channels = inexact(x), (axis_index(axis, x.ndim),)
     arguments.check_layer(x, channels, scale, bias)
-    axes = other_axes(channels, x.ndim)
-    mean = jnp.mean(x, axes, keepdims=True)
-    variance = jnp.mean(jnp.square(x - mean), axes, keepdims=True)
-    y = (x - mean) * lax.rsqrt(variance + epsilon)
+    y, mean, variance = standardized(x, other_axes(channels, x.ndim), epsilon)
     return affine(y, scale, bias, channels), mean.ravel(), variance.ravel()
 
 
@@ -211,8 +213,7 @@ def group_norm(
     """
     arguments.check_groups(x, scale, bias, num_groups)
     groups = inexact(x).reshape(*x.shape[:-1], num_groups, x.shape[-1] // num_groups)
-    axes = (*range(1, x.ndim - 1), x.ndim)
-    y = jax.nn.standardize(groups, axes, epsilon=epsilon, algorithm="stable")
+    y = standardized(groups, (*range(1, x.ndim - 1), x.ndim), epsilon)[0]
     return affine(y.reshape(x.shape), scale, bias, (x.ndim - 1,))
 
 
@@ -223,6 +224,7 @@ def group_norm(
         case(REALS("m n"), axis=None, epsilon=0.1),
         case(values([0.0, 0.0]), epsilon=0.25),
         case(REALS("m 0")),
+        case(FAR("m n+1"), epsilon=100.0),
     ],
 )
 def l2_normalize(x: Array, *, axis: Axis = -1, epsilon: float = 1e-12) -> Array:
@@ -235,6 +237,13 @@ def l2_normalize(x: Array, *, axis: Axis = -1, epsilon: float = 1e-12) -> Array:
 def unmasked(x: ArrayLike, where: BoolArray | None) -> Array:
     """The entries that take part in a softmax. JAX gives NaN for a row of `-inf` unless told."""
     return jnp.logical_and(inexact(x) != -jnp.inf, True if where is None else where)
+
+
+def standardized(x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:
+    """`x` at mean 0 and variance 1, and the mean and variance that it had."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    variance = jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+    return (x - mean) * lax.rsqrt(variance + epsilon), mean, variance
 
 
 def affine(y: Array, scale: Array | None, bias: Array | None, features: Axes) -> Array:

@@ -30,6 +30,7 @@ from refgrad.core import (
 )
 from refgrad.ops.arguments.orders import is_euclidean, norm_axes
 from refgrad.ops.arguments.spreads import check_spread
+from refgrad.ops.domains.rows import ONE_FAR
 from refgrad.ops.formulas.logsumexp import weighted_logsumexp
 from refgrad.ops.formulas.roots import root
 
@@ -100,6 +101,7 @@ SPREADS = reductions(
     case(REALS("m n"), axis=1, mean=REALS("m 1"), correction=0.5),
     case(REALS("67 67"), axis=1),
     case(values([[2.0, 2.0, 2.0], [1.0, 0.0, 0.0]], smooth=False), axis=1),
+    case(ONE_FAR("64 64"), axis=1),
 )
 
 
@@ -121,7 +123,7 @@ def var(
     Where `n - ddof` is not positive it is NaN, with gradient 0.
     """
     check_spread(a, dtype, out, ddof, correction)
-    return jnp.var(
+    return jnp.var(  # type: ignore[call-arg]
         a, axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction
     )
 
@@ -239,7 +241,8 @@ def logsumexp(
     """`log(sum(b * exp(a)))` along `axis`, or with `return_sign` `(log(abs(sum)), sign(sum))`.
 
     A row in which every entry is `-inf` or left out gives `-inf`, with gradient 0. The gradient by
-    `b` is right where `b` is 0.
+    `b` is right where `b` is 0. An entry that is `+inf` takes the whole gradient. Several share it
+    evenly, or with `b` get NaN.
     """
     if b is None:
         return jax.nn.logsumexp(a, axis, None, keepdims, return_sign, where)
@@ -260,6 +263,8 @@ def logsumexp(
         case(REALS("n+2 n"), "nuc", keepdims=True).only(*LAPACK_TYPES),
         case(values([[0.0, 0.0], [3.0, 0.0]], smooth=False), axis=1),
         case(REALS("m 0"), axis=1),
+        case(NONZERO("m n"), 0.5, axis=1),
+        case(NONZERO("m n"), -0.5, axis=0),
     ],
     dtypes=INEXACT,
     twin=jnp.linalg.norm,
@@ -270,7 +275,7 @@ def norm(
     """The vector or matrix norm of order `ord`, right even where powers of `x` leave the range.
 
     A zero vector, a zero entry and a zero singular value have gradient 0. Tied maxima or minima
-    share evenly.
+    share evenly, and so do infinite entries in an order above 1.
     """
     x = inexact(x)
     axes = norm_axes(x.ndim, ord, axis)
@@ -346,4 +351,6 @@ def trace(
     out: None = None,
 ) -> Array:
     """The sum of the entries whose index on `axis2` is that on `axis1` plus `offset`."""
+    if jnp.result_type(offset) in (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16):
+        offset = jnp.int32(offset)  # JAX would count the rows in the offset's dtype
     return jnp.trace(a, offset, axis1, axis2, dtype, out)

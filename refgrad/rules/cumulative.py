@@ -1,74 +1,44 @@
 """Gradients of scans. Each is a scan in the opposite direction."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from refgrad.core import Array, DTypeLike, Shaped, rule
+from refgrad.core import Array, Shaped, rule
 from refgrad.ops import cumulative as ops
 from refgrad.ops.arguments.axes import axis_index
 from refgrad.ops.arguments.recurrences import recurrence_operands
+from refgrad.rules.kernels import cumlogsumexp as log_sums
+from refgrad.rules.kernels import cummax as records
+from refgrad.rules.kernels import cumsum as running_sums
 from refgrad.rules.kernels import products
-from refgrad.rules.kernels.products import scanned, shifted, typed_like
 from refgrad.rules.numerics import scans
-from refgrad.rules.support import running
 
 
-def _cumsum(a: Array, axis: int | None, dtype: DTypeLike | None, out: None) -> tuple[Array, None]:
-    plain = ops.cumsum(a, axis, dtype, out)
-    if not jnp.issubdtype(plain.dtype, jnp.inexact):
-        return plain, None
-    return typed_like(scans.cumsum(*scanned(a, axis, plain)), plain), None
-
-
-@rule(ops.cumsum, forward=_cumsum)
+@rule(ops.cumsum, forward=running_sums.forward)
 def cumsum(g: Array, a: Shaped, axis: int | None) -> Array:
-    return scans.cumsum(*scanned(g, axis, g), reverse=True).reshape(a.shape)
+    return running_sums.cotangent(g, a, axis)
 
 
-@rule(
-    ops.cumprod, forward=functools.partial(products.cumulative_product, scans.cumprod, scans.cumsum)
-)
-def cumprod(g: Array, a: Array, axis: int | None, saved: tuple[Array, Array]) -> Array:
-    x, along = scanned(a, axis, g)
-    return running.running_product_cotangent(g, x, *saved, along).reshape(a.shape)
+@rule(ops.cumprod, forward=products.cumprod)
+def cumprod(g: Array, a: Array, axis: int | None, saved: products.Saved) -> Array:
+    return products.cumprod_cotangent(g, a, axis, saved)
 
 
-def _running_extreme(largest: bool, operand: Array, axis: int, reverse: bool) -> tuple[Array, None]:
-    like = jax.eval_shape(lambda x: ops.cummax(x, axis, reverse), operand)
-    return typed_like(scans.cumextreme(operand, axis, reverse, largest), like), None
-
-
-def _to_records(g: Array, result: Array, axis: int, reverse: bool) -> Array:
-    """An entry that sets a new record collects `g` for as long as the record stands."""
-    held = scans.unchanged(result, axis, reverse)
-    collected = scans.recurrence(held, g, axis, reverse, transposed=True)
-    return jnp.where(held, 0, collected) * jnp.where(jnp.isnan(result), jnp.nan, 1)
-
-
-@rule(ops.cummax, forward=functools.partial(_running_extreme, True))
+@rule(ops.cummax, forward=records.cummax)
 def cummax(g: Array, result: Array, axis: int, reverse: bool) -> Array:
-    return _to_records(g, result, axis, reverse)
+    return records.cotangent(g, result, axis, reverse)
 
 
-@rule(ops.cummin, forward=functools.partial(_running_extreme, False))
+@rule(ops.cummin, forward=records.cummin)
 def cummin(g: Array, result: Array, axis: int, reverse: bool) -> Array:
-    return _to_records(g, result, axis, reverse)
+    return records.cotangent(g, result, axis, reverse)
 
 
-def _cumlogsumexp(operand: Array, axis: int, reverse: bool) -> tuple[Array, tuple[Array, Array]]:
-    like = jax.eval_shape(lambda x: ops.cumlogsumexp(x, axis, reverse), operand)
-    y, saved = running.running_logsumexp(operand, axis, reverse)
-    return typed_like(y, like), saved
-
-
-@rule(ops.cumlogsumexp, forward=_cumlogsumexp)
+@rule(ops.cumlogsumexp, forward=log_sums.forward)
 def cumlogsumexp(
-    g: Array, operand: Array, axis: int, reverse: bool, saved: tuple[Array, Array]
+    g: Array, operand: Array, axis: int, reverse: bool, saved: log_sums.Saved
 ) -> Array:
-    return running.running_logsumexp_cotangent(g, operand, *saved, axis, reverse)
+    return log_sums.cotangent(g, operand, axis, reverse, saved)
 
 
 @rule(ops.diff)
@@ -106,4 +76,4 @@ def _linear_recurrence(a: Array, b: Array) -> tuple[Array, None]:
 def linear_recurrence(g: Array, a: Array, result: Array) -> tuple[Array, Array]:
     """`db[t] = g[t] + a[t+1] * db[t+1]`, and `da[t] = db[t] * h[t-1]`."""
     db = scans.recurrence(*recurrence_operands(a, g), axis=0, transposed=True, in_order=True)
-    return db * shifted(result, 0, 0), db
+    return db * scans.shifted(result, 0, 0), db

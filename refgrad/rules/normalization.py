@@ -2,16 +2,25 @@
 
 import jax.numpy as jnp
 
-from refgrad.core import Array, Axis, BoolArray, inexact, rule, sum_to
+from refgrad.core import Array, Axis, BoolArray, rule
 from refgrad.ops import normalization as ops
-from refgrad.ops.arguments.axes import axes_of, axis_index, kept, kept_shape, sums
-from refgrad.ops.formulas.exponentials import masked, nonzero
+from refgrad.ops.arguments.axes import axes_of, axis_index, kept
+from refgrad.ops.formulas.exponentials import masked
 from refgrad.rules.kernels import normalizers
 from refgrad.rules.kernels import softmax as softmaxes
-from refgrad.rules.kernels.normalizers import Normalizer, batch_sample, group_sample, raw_variance
+from refgrad.rules.kernels import standardize as standardizing
+from refgrad.rules.kernels.normalizers import (
+    Cotangents,
+    Normalizer,
+    batch_sample,
+    group_sample,
+    per_channel,
+    per_example,
+    projected,
+)
 from refgrad.rules.numerics.exponentials import log_softmax_cotangent, softmax_cotangent
 from refgrad.rules.numerics.moments import Sample
-from refgrad.rules.support.normalizers import Cotangents, per_channel, per_example, projected
+from refgrad.rules.numerics.sums import sums
 
 
 @rule(ops.softmax, forward=softmaxes.softmax)
@@ -24,7 +33,7 @@ def log_softmax(g: Array, result: Array, axis: Axis, where: BoolArray | None) ->
     return log_softmax_cotangent(g, jnp.exp(result), axis, where)
 
 
-@rule(ops.standardize, forward=normalizers.standardize)
+@rule(ops.standardize, forward=standardizing.forward)
 def standardize(
     g: Array,
     x: Array,
@@ -35,28 +44,7 @@ def standardize(
     algorithm: str,
     saved: Normalizer,
 ) -> tuple[Array, Array, Array, Array]:
-    """The gradient at fixed statistics, plus what flows through each one taken from `x`."""
-    x = inexact(x)
-    z = x if mean is None else x - mean
-    sample = Sample(axes_of(axis, z.ndim), where)
-    size, y, slope = nonzero(sample.size(z)), saved(z), saved.gain * saved.moments.zoom
-    dvariance = -0.5 * (g * y) * slope * slope
-    if variance is None and (mean is None or algorithm == "stable"):
-        shift, stretch = (total / size for total in sums([g, g * y], sample.axes))
-        dz = projected(g, y, saved, (shift if mean is None else 0, stretch), sample)
-        return dz, -dz, dvariance, dvariance
-    dz = sum_to(g * slope, z.shape)
-    if mean is None:
-        dz -= masked(jnp.sum(dz, sample.axes, keepdims=True) / size, where, 0)
-    if mean is None or variance is not None:
-        return dz, -dz, dvariance, dvariance
-    raw = raw_variance(x, axis, mean, where)
-    draw = jnp.where(raw > 0, sum_to(dvariance, raw.shape), 0)
-    own = Sample(axes_of(axis, x.ndim), where)
-    dsquares = sum_to(draw, kept_shape(x.shape, own.axes)) / nonzero(own.size(x))
-    dx = sum_to(dz, x.shape) + masked(2 * x * dsquares, where, 0)
-    dmean = -sum_to(dz, mean.shape) - 2 * mean * sum_to(draw, mean.shape)
-    return dx, dmean, dvariance, dvariance
+    return standardizing.cotangents(g, x, axis, mean, variance, where, algorithm, saved)
 
 
 @rule(ops.layer_norm, forward=normalizers.layer_norm)

@@ -1,37 +1,20 @@
 """Gradients of reductions."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from refgrad.core import Array, Axis, BoolArray, DTypeLike, IntArray, Shaped, rule, widened
 from refgrad.ops import reduction as ops
-from refgrad.ops.arguments.axes import (
-    axes_of,
-    count,
-    dropped,
-    kept,
-    kept_shape,
-    merged,
-    other_axes,
-    sums,
-    unmerged,
-)
-from refgrad.ops.arguments.orders import SPECTRAL, Order, is_euclidean, norm_axes
+from refgrad.ops.arguments.axes import axes_of, kept, kept_shape, other_axes
+from refgrad.ops.arguments.orders import Order
 from refgrad.ops.formulas.exponentials import masked, nonzero
+from refgrad.rules.kernels import logsumexp as log_sums
+from refgrad.rules.kernels import median as medians
 from refgrad.rules.kernels import norm as norms
-from refgrad.rules.kernels import products
-from refgrad.rules.kernels import spreads as statistics
-from refgrad.rules.kernels.spreads import Spread
-from refgrad.rules.numerics.moments import Moments
-from refgrad.rules.support.norms import (
-    induced_norm_cotangent,
-    shared,
-    spectral_norm_cotangent,
-    vector_norm_cotangent,
-)
-from refgrad.rules.support.running import product_cotangent
+from refgrad.rules.kernels import products, spreads
+from refgrad.rules.numerics.extremes import shared
+from refgrad.rules.numerics.sums import count, sums
 
 
 @rule(ops.sum)
@@ -44,7 +27,7 @@ def mean(g: Array, a: Shaped, axis: Axis, where: BoolArray | None) -> Array:
     return masked(kept(g, a, axis) / nonzero(count(a, axes_of(axis, a.ndim), where)), where, 0)
 
 
-@rule(ops.var, forward=statistics.variance)
+@rule(ops.var, forward=spreads.var)
 def var(
     g: Array,
     a: Array,
@@ -52,11 +35,11 @@ def var(
     dtype: DTypeLike | None,
     where: BoolArray | None,
     mean: Array | None,
-    saved: Spread,
+    saved: spreads.Spread,
 ) -> tuple[Array, Array]:
     """`2 * (a - mean) / (n - ddof)`."""
-    deviations = masked(saved.moments.deviations(statistics.observations(a, dtype, mean)), where, 0)
-    da = jnp.conj(deviations) * (kept(g.real, a, axis) * (2 * saved.weight / saved.moments.zoom))
+    deviations = spreads.deviations(a, dtype, where, mean, saved)
+    da = deviations * (kept(g.real, a, axis) * (2 * saved.weight / saved.moments.zoom))
     return da, -da
 
 
@@ -74,24 +57,19 @@ def min(
     return shared(g, a, result, axis, initial, where)
 
 
-@rule(ops.prod, forward=products.reduced_product)
+@rule(ops.prod, forward=products.prod)
 def prod(
     g: Array,
     a: Array,
     axis: Axis,
     initial: Array | None,
     where: BoolArray | None,
-    saved: tuple[Array, Array],
+    saved: products.Saved,
 ) -> tuple[Array, Array | None]:
-    product, in_range = saved
-    x, along = products.factors(a, axis, product.dtype, initial, where)
-    dx, dinitial = product_cotangent(g.reshape(product.shape), x, product, in_range, along), None
-    if initial is not None:
-        dx, dinitial = jnp.split(dx, [x.shape[along] - 1], along)
-    return masked(unmerged(dx, a.shape, axes_of(axis, a.ndim)), where, 0), dinitial
+    return products.prod_cotangents(g, a, axis, initial, where, saved)
 
 
-@rule(ops.std, forward=statistics.deviation)
+@rule(ops.std, forward=spreads.std)
 def std(
     g: Array,
     a: Array,
@@ -99,69 +77,28 @@ def std(
     dtype: DTypeLike | None,
     where: BoolArray | None,
     mean: Array | None,
-    saved: Spread,
+    saved: spreads.Spread,
 ) -> tuple[Array, Array]:
     """`(a - mean) / (std * (n - ddof))`, in which the scale of `a` cancels."""
-    deviations = masked(saved.moments.deviations(statistics.observations(a, dtype, mean)), where, 0)
+    deviations = spreads.deviations(a, dtype, where, mean, saved)
     slope = jnp.sqrt(saved.weight) * lax.rsqrt(nonzero(saved.moments.squares))
-    da = jnp.conj(deviations) * (kept(g.real, a, axis) * slope)
+    da = deviations * (kept(g.real, a, axis) * slope)
     return da, -da
 
 
-@rule(ops.logsumexp)
+@rule(ops.logsumexp, forward=log_sums.forward)
 def logsumexp(
     g: Array | tuple[Array, Array], a: Array, axis: Axis, b: Array | None, where: BoolArray | None
 ) -> tuple[Array, Array]:
-    """The softmax, taken from `a`: `exp(a - result)` rounds away at large entries."""
-    shift, terms, total = statistics.exponential_sum(a, b, axis, where)
-    if isinstance(g, tuple):
-        g, dsign = g
-        if jnp.iscomplexobj(total):
-            g = g + 1j * (dsign * (total / nonzero(jnp.abs(total))).reshape(g.shape)).imag
-    share = g.reshape(total.shape) / nonzero(total)
-    return terms * share, jnp.exp(masked(a, where) - shift) * share
+    return log_sums.cotangents(g, a, axis, b, where)
 
 
-def _norm(x: Array, ord: Order, axis: Axis, keepdims: bool) -> tuple[Array, Moments | Array]:
-    axes = norm_axes(x.ndim, ord, axis)
-    if is_euclidean(ord, axes):
-        return norms.euclidean_norm(x, axes, keepdims)
-    if len(axes) == 1 and isinstance(ord, int | float) and ord not in (0, 1, np.inf, -np.inf):
-        value = dropped(norms.power_norm(x, ord, *axes), axes, keepdims)
-    else:
-        value = ops.norm(x, ord, axis, keepdims)
-    return value, kept(value, x, axes)
+@rule(ops.norm, forward=norms.forward)
+def norm(g: Array, x: Array, ord: Order, axis: Axis, saved: norms.Saved) -> Array | None:
+    return norms.cotangent(g, x, ord, axis, saved)
 
 
-@rule(ops.norm, forward=_norm)
-def norm(g: Array, x: Array, ord: Order, axis: Axis, saved: Moments | Array) -> Array | None:
-    axes = norm_axes(x.ndim, ord, axis)
-    g = kept(g, x, axes)
-    if ord == 0 or x.size == 0:
-        return None
-    if isinstance(saved, Moments):
-        return jnp.conj(x * saved.zoom) * (g * lax.rsqrt(nonzero(saved.squares)))
-    if ord in SPECTRAL and len(axes) == 2:
-        return spectral_norm_cotangent(g, x, ord, axes)
-    if len(axes) == 2:
-        return induced_norm_cotangent(g, x, float(ord), axes)  # type: ignore[arg-type]
-    return vector_norm_cotangent(g, x, saved, float(ord), *axes)  # type: ignore[arg-type]
-
-
-def _median(a: Array, axis: Axis, out: None, keepdims: bool) -> tuple[Array, list[Array]]:
-    """Sorts the values alone, and saves the middle two."""
-    like = jax.eval_shape(lambda a: ops.median(a, axis, out, keepdims=keepdims), a)
-    rows, along = merged(a, axes_of(axis, a.ndim))
-    ordered, n = jnp.sort(rows, along, stable=False), rows.shape[along]
-    undefined = jnp.isnan(products.last(ordered, along))
-    low, high = (
-        jnp.where(undefined, jnp.nan, lax.index_in_dim(ordered, i, along))
-        for i in ((n - 1) // 2, n // 2)
-    )
-    return products.typed_like((widened(low) + high) / 2, like), [low, high]
-
-
-@rule(ops.median, forward=_median)
+@rule(ops.median, forward=medians.forward)
 def median(g: Array, a: Array, axis: Axis, saved: list[Array]) -> Array:
     low, high = (shared(widened(g) / 2, a, middle, axis)[0] for middle in saved)
     return low + high

@@ -12,6 +12,7 @@ import pytest
 
 import refgrad
 from refgrad.rules.numerics import scans
+from tests.ops.rows import assert_rows_are_independent
 
 
 def draw(*shape):
@@ -111,6 +112,31 @@ def test_cumlogsumexp_across_the_range():
         y, dx = run(x, g)
         np.testing.assert_allclose(y, np.logaddexp.accumulate(x), rtol=1e-6)
         np.testing.assert_allclose(dx, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_cumlogsumexp_at_plus_infinity(reverse):
+    order = slice(None, None, -1 if reverse else 1)
+    x, g = np.array([1, np.inf, 3e38, np.inf, 2]), np.array([1, 2, 4, 8, 16])
+    y, dx = puller(lambda x: refgrad.cumlogsumexp(x, reverse=reverse))(x[order], g[order])
+    np.testing.assert_array_equal(y[order], [1, np.inf, np.inf, np.inf, np.inf])
+    np.testing.assert_array_equal(dx[order], [1, 2 + 4 + 12, 0, 12, 0])
+
+
+@pytest.mark.parametrize("name", ["cummax", "cummin"])
+def test_masked_padding_of_nan_does_not_leak(name):
+    _, dx = puller(getattr(refgrad, name))([2, 2, np.nan, 1], [1, 2, 0, 0])
+    np.testing.assert_array_equal(dx, [3, 0, 0, 0])
+
+
+@pytest.mark.parametrize("name", ["cumsum", "cumprod", "cummax", "cumlogsumexp"])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 7), 1), ((64, 70), 1), ((64, 70), 0)])
+def test_rows_are_independent(name, shape, axis):
+    def scan(x):
+        function = getattr(refgrad, name)
+        return function(x, 1) if axis else function(x.T, 0).T
+
+    assert_rows_are_independent(scan, 1 + draw(*shape) / 10)
 
 
 def looped(a, b):

@@ -1,13 +1,20 @@
 """Normalizations at the edges: confident softmaxes, masks, large means and extreme scales."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import refgrad
-from refgrad.ops.arguments.axes import sums, tally
+from refgrad.certifier import certify_case
+from refgrad.rules import CATALOGUE
+from refgrad.rules.numerics.moments import Moments
+from refgrad.rules.numerics.sums import sums, tally
+from tests.ops.rows import assert_rows_are_independent
 
 SIZES = pytest.mark.parametrize("rows", [2, 256], ids=["small", "large"])
 
@@ -99,6 +106,51 @@ def test_means_and_scales_across_the_range(name, rows, epsilon):
             np.testing.assert_allclose(got, expected, rtol=0, atol=atol)
 
 
+@pytest.mark.parametrize("name", [*LAYERS, "softmax", "log_softmax"])
+def test_rows_are_independent(name):
+    function = layer(name, 64, 1e-5)[0] if name in LAYERS else getattr(refgrad, name)
+    assert_rows_are_independent(function, draw(64, 70))
+
+
+@pytest.mark.parametrize("power", [0, 1], ids=["not zoomed", "zoomed once"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_wrongly_scaled_epsilon_is_refuted(name, power, monkeypatch):
+    def gain(self, divisor, epsilon):  # the right power of the zoom is 2
+        return lax.rsqrt(self.squares / divisor + epsilon * self.zoom**power)
+
+    sound = CATALOGUE[name]
+    cases = [case for case in sound.op.cases_for("float32") if "epsilon" in case.kwargs]
+    with monkeypatch.context() as patch:
+        patch.setattr(Moments, "gain", gain)
+        faulty = dataclasses.replace(sound)  # a new rule has traced nothing yet
+        refuted = (c for c in cases if certify_case(faulty, c, "float32").verdict == "refuted")
+        witness = next(refuted, None)
+    assert witness
+    assert certify_case(sound, witness, "float32")
+
+
+@SIZES
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_the_limit_at_plus_infinity(name, rows):
+    x, g, p = draw(rows, 33), draw(33, rows).T, np.zeros((rows, 33))
+    x[:, 0], x[:, 1], x[:, 2], x[1:, 3] = np.finfo(np.float32).max, -np.inf, np.inf, np.inf
+    p[0, 2], p[1:, 2:4] = 1, 0.5
+    y, dx = pulled(getattr(refgrad, name), x, g)
+    if name == "softmax":
+        np.testing.assert_array_equal(y, p)
+        np.testing.assert_allclose(dx, p * (g - (p * g).sum(1, keepdims=True)), atol=1e-6)
+    else:
+        np.testing.assert_allclose(np.exp(y), p, rtol=1e-6)
+        np.testing.assert_array_equal(y[:, 4:], -np.inf)
+        np.testing.assert_allclose(dx, g - p * g.sum(1, keepdims=True), atol=1e-5)
+
+
+@pytest.mark.parametrize("variance", [None, 4], ids=["own variance", "given variance"])
+def test_standardize_does_not_wrap_narrow_integers(variance):
+    y = refgrad.standardize(np.uint8([0, 200]), -1, np.uint8(100), variance, algorithm="stable")
+    np.testing.assert_allclose(y, np.array([-100, 100]) / np.sqrt(variance or 1e4), rtol=1e-5)
+
+
 def test_layers_agree_with_flax():
     x, scale, bias = draw(2, 3, 5, 8), draw(8), draw(8) + 1
     parameters = {"params": {"scale": scale, "bias": bias}}
@@ -146,6 +198,18 @@ def test_folded_sums_keep_their_terms_apart(shape, axes):
         (lambda x: refgrad.standardize(x, epsilon=x), "epsilon must be a scalar"),
     ],
 )
-def test_errors(call, message):
+@pytest.mark.parametrize("dtype", ["float32", "int32"], ids=["kernel", "specification"])
+def test_errors(call, message, dtype):
     with pytest.raises(ValueError, match=message):
-        call(jnp.ones((3, 4)))
+        call(jnp.ones((3, 4), dtype))
+
+
+def test_a_number_of_groups_is_an_integer():
+    with pytest.raises(TypeError, match="group_norm: num_groups must be an integer"):
+        refgrad.group_norm(draw(2, 5), draw(5), draw(5), num_groups=2.5)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_complex_operands_are_refused(name):
+    with pytest.raises(TypeError, match="must be real"):
+        layer(name, 2, 1e-5)[0](draw(2, 70) * 1j)

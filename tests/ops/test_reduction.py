@@ -10,6 +10,7 @@ import pytest
 
 import refgrad
 from refgrad.rules.numerics.scaling import power_of_two
+from tests.ops.rows import assert_rows_are_independent
 
 
 def value_and_gradient(function, *args, argnums=0):
@@ -165,6 +166,74 @@ def test_a_zero_coefficient_has_a_slope_and_sets_no_scale():
     np.testing.assert_allclose([y, *da, *db[:2]], [math.log(2), 1, 0, 0, 0.5, math.e / 2], 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in ("var", "std", "norm", "prod", "logsumexp")),
+        *(("norm", {"ord": order}) for order in (3, -2)),
+    ],
+)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_are_independent(name, options, axis):
+    x = 1 + draw(64, 70) / 10 if name == "prod" else draw(64, 70)
+    reduce = getattr(refgrad, name)
+    assert_rows_are_independent(lambda x: reduce(x if axis else x.T, axis=axis, **options), x)
+
+
+def test_the_hessian_of_products_of_which_one_has_zeros():
+    x = jnp.array([[0.0, 3.0, 0.0], [2.0, 4.0, 8.0]])
+    hessian = jax.jit(jax.hessian(lambda x: refgrad.prod(x, 1).sum()))(x)
+    np.testing.assert_allclose(hessian, jax.hessian(lambda x: jnp.prod(x, 1).sum())(x), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ([1, np.inf], None, [0, 1]),
+        ([np.finfo(np.float32).max, np.inf, -np.inf], None, [0, 1, 0]),
+        ([np.inf, 1, np.inf], None, [0.5, 0, 0.5]),
+        ([1, np.inf], [-2.0, 3.0], [0, 1]),
+        ([np.inf, 1, np.inf], [1.0, 2.0, 3.0], [np.nan, 0, np.nan]),
+    ],
+)
+def test_logsumexp_at_plus_infinity(a, b, expected):
+    y, da = value_and_gradient(lambda a: refgrad.logsumexp(a, b=b and np.float32(b)), a)
+    assert y == np.inf
+    np.testing.assert_allclose(da, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("repeats", [1, 1400], ids=["small", "large"])
+def test_infinite_entries_share_the_gradient_of_a_norm(order, repeats):
+    x = np.tile([[1, -np.inf, 3e38], [np.inf, 2, -np.inf]], (repeats, 1))
+    y, dx = value_and_gradient(lambda x: refgrad.norm(x, order, axis=1), x)
+    tie = 2 ** (1 / order - 1)
+    np.testing.assert_array_equal(y, np.inf)
+    np.testing.assert_allclose(dx[:2], [[0, -1, 0], [tie, 0, -tie]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("order", "x"), [(3, [3e38, -3e38]), (0.5, [1e-30, 1e30])])
+def test_a_power_norm_has_its_gradient_at_the_ends_of_the_range(order, x):
+    expected = np.sign(x) * (np.abs(x) / np.linalg.norm(x, order)) ** (order - 1)
+    np.testing.assert_allclose(gradient(lambda x: refgrad.norm(x, order), x), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "reduce", [refgrad.max, refgrad.min, refgrad.median, lambda x, axis: refgrad.norm(x, 1, axis)]
+)
+def test_a_nan_in_a_discarded_row_does_not_leak(reduce):
+    dx = gradient(lambda x: reduce(x, 1)[1], [[1, np.nan, 2], [3, 5, 4]])
+    np.testing.assert_array_equal(dx[0], 0)
+
+
+@pytest.mark.parametrize("offset", [np.uint8(200), np.int8(-100)])
+def test_a_narrow_offset_does_not_wrap(offset):
+    x = draw(300, 300)
+    y, dx = value_and_gradient(lambda x: refgrad.trace(x, offset), x)
+    np.testing.assert_allclose(y, np.trace(x, int(offset)), atol=1e-4)
+    np.testing.assert_array_equal(dx, np.eye(300, k=int(offset)))
+
+
 def test_weights_at_a_large_mean():
     dw = gradient(lambda w: refgrad.average(np.float32([0, 1, 3]) + 1e6, weights=w), [1, 1, 1])
     np.testing.assert_allclose(dw, np.array([-4, -1, 5]) / 9, rtol=1e-6)
@@ -181,12 +250,15 @@ def test_half_precision_sums_do_not_stall():
     [
         (lambda x: refgrad.var(x, ddof=1, correction=1), "var: give ddof or correction"),
         (lambda x: refgrad.std(x, dtype=jnp.int32), "std: dtype must be a float"),
+        (lambda x: refgrad.var(x * 1j, dtype=jnp.float32), "var: dtype must be complex"),
+        (lambda x: refgrad.median(x, overwrite_input=True), "median: .*overwrite_input"),
         (lambda x: refgrad.prod(x, axis=2), "prod: axis 2 is out of bounds"),
         (lambda x: refgrad.norm(x, 3), "norm: 3 is not an order of a matrix norm"),
         (lambda x: refgrad.norm(x, "nuc", axis=0), "not an order of a vector norm"),
         (lambda x: refgrad.norm(x[None], 1), "one axis for vectors or two for matrices"),
     ],
 )
-def test_errors(call, message):
+@pytest.mark.parametrize("dtype", ["float32", "int32"], ids=["kernel", "specification"])
+def test_errors(call, message, dtype):
     with pytest.raises(ValueError, match=message):
-        call(jnp.ones((3, 4)))
+        call(jnp.ones((3, 4), dtype))

@@ -22,10 +22,26 @@ def peak(x: Array, axis: Axis) -> Array:
     return lax.stop_gradient(jnp.clip(largest, -limit, limit)).astype(x.dtype)
 
 
+def highest(x: Array, axis: Axis) -> Array:
+    """The largest entry along `axis` as a constant, and the lowest float in a fully masked row."""
+    return lax.stop_gradient(jnp.max(x, axis, keepdims=True, initial=jnp.finfo(x.dtype).min))
+
+
+def below(x: Array, top: Array) -> Array:
+    """`x - top`, with `inf - inf = 0`, which gives a softmax its limit at `+inf`.
+
+    An infinite `top` is subtracted as twice the largest float, so that finite entries overflow to
+    `-inf` and infinite ones are capped at 0. A selection would split the kernel on the CPU.
+    """
+    limit = jnp.finfo(x.dtype).max
+    finite = jnp.minimum(top, limit)
+    excess = jnp.minimum(top - finite, limit)
+    return jnp.minimum(x - finite - excess, limit - excess)
+
+
 def below_peak(x: Array, axis: Axis) -> Array:
     """`x` less its largest entry along `axis`. A fully masked row stays `-inf`."""
-    largest = jnp.max(x, axis, keepdims=True, initial=jnp.finfo(x.dtype).min)
-    return x - lax.stop_gradient(largest)
+    return below(x, highest(x, axis))
 
 
 def nonzero(total: Array) -> Array:

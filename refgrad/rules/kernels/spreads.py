@@ -1,4 +1,4 @@
-"""What the reductions share with their rules: spreads and signed exponentials."""
+"""`var` and `std`, accurate at a large mean and where the squares leave the range."""
 
 import functools
 from collections.abc import Callable
@@ -10,10 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from refgrad.core import Axis, BoolArray, accumulator, inexact
-from refgrad.ops.arguments.axes import axes_of, count, dropped
+from refgrad.ops.arguments.axes import axes_of, dropped
 from refgrad.ops.arguments.spreads import check_spread
-from refgrad.ops.formulas.exponentials import masked, peak
+from refgrad.ops.formulas.exponentials import masked
 from refgrad.rules.numerics.moments import Moments, Sample, moments
+from refgrad.rules.numerics.sums import count
 
 
 class Spread(NamedTuple):
@@ -36,7 +37,7 @@ def _spread(
     check_spread(a, dtype, out, ddof, correction)
     if dtype is None:
         dtype = jnp.finfo(inexact(a).dtype).dtype
-    x = observations(a, dtype, mean)
+    x = _observations(a, dtype, mean)
     axes = axes_of(axis, x.ndim)
     found = moments(x, Sample(axes, where), centered=mean is None)
     divisor = count(x, axes, where) - (ddof if correction is None else correction)
@@ -45,30 +46,20 @@ def _spread(
     return value.astype(dtype), Spread(found, jnp.where(defined, 1 / divisor, 0))
 
 
-variance = functools.partial(_spread, Moments.variance)
-deviation = functools.partial(_spread, Moments.deviation)
+var = functools.partial(_spread, Moments.variance)
+std = functools.partial(_spread, Moments.deviation)
 
 
-def observations(a: ArrayLike, dtype: DTypeLike | None, mean: ArrayLike | None) -> Array:
+def deviations(
+    a: Array, dtype: DTypeLike | None, where: BoolArray | None, mean: Array | None, saved: Spread
+) -> Array:
+    """The conjugate of `(a - mean) * zoom`, and 0 at masked entries."""
+    return jnp.conj(masked(saved.moments.deviations(_observations(a, dtype, mean)), where, 0))
+
+
+def _observations(a: ArrayLike, dtype: DTypeLike | None, mean: ArrayLike | None) -> Array:
     """`a` less any given mean, in the precision of `dtype` or in float32 if that is wider."""
     x = inexact(a)
     precision = x.dtype if dtype is None else accumulator(dtype)
     x = x.astype(np.result_type(precision, np.complex64) if jnp.iscomplexobj(x) else precision)
     return x if mean is None else x - jnp.asarray(mean).astype(x.dtype)
-
-
-def exponential_sum(
-    a: Array, b: Array | None, axis: Axis, where: BoolArray | None
-) -> tuple[Array, Array, Array]:
-    """`(shift, terms, total)` such that `b * exp(a) = exp(shift) * terms`, which add to `total`."""
-    a = masked(a, where)
-    if b is None:
-        shift = peak(a, axis)
-        terms = jnp.exp(a - shift)
-    else:
-        # An entry with b == 0 sets no scale, and must not overflow, but still has a slope in b.
-        shift = peak(masked(a, b != 0), axis)
-        ceiling = float(np.log(float(jnp.finfo(a.dtype).max))) - 1
-        overflows = (b == 0) & ~((a - shift).real < ceiling)
-        terms = masked(b, where, 0) * jnp.exp(masked(a - shift, ~overflows))
-    return shift, terms, jnp.sum(terms, axis, keepdims=True)

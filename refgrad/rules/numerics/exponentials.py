@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from refgrad.core import Axis, BoolArray
-from refgrad.ops.arguments.axes import axes_of, sums
+from refgrad.ops.arguments.axes import axes_of
 from refgrad.ops.formulas.exponentials import masked
+from refgrad.rules.numerics.sums import sums
 
 
 def balanced(cotangent: Array, p: Array, axis: Axis) -> Array:

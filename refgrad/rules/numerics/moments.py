@@ -9,9 +9,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from refgrad.core import BoolArray
-from refgrad.ops.arguments.axes import LARGE, Axes, count
+from refgrad.ops.arguments.axes import Axes
 from refgrad.ops.formulas.exponentials import masked, nonzero
+from refgrad.rules.numerics.fallbacks import repaired
 from refgrad.rules.numerics.scaling import log_magnitude, moderate, power_of_two
+from refgrad.rules.numerics.sums import LARGE, count
 
 CANCELLATION = 4  # the largest mean**2 / variance at which raw sums keep enough digits
 
@@ -83,17 +85,19 @@ def moments(x: Array, sample: Sample, *, centered: bool, epsilon: ArrayLike = 0.
     if x.size < LARGE:
         return _careful(x, sample, centered, epsilon)
     quick, accurate = _quick(x, sample, centered, epsilon)
-    found = lax.cond(accurate, lambda: quick, lambda: _careful(x, sample, centered, epsilon))
+    found = repaired(accurate, quick, lambda: _careful(x, sample, centered, epsilon))
+    # Zeros that XLA can see are never subtracted.
     return found if centered else found._replace(pivot=quick.pivot, offset=quick.offset)
 
 
 def _quick(x: Array, sample: Sample, centered: bool, epsilon: ArrayLike) -> tuple[Moments, Array]:
+    """The moments from raw sums in one pass, and the samples for which they are accurate."""
     size = nonzero(sample.size(x))
     raw = sample.sum(_squared(x))
     mean = sample.sum(x) / size if centered else jnp.zeros_like(raw, x.dtype)
     squares = raw - size * _squared(mean)
     accurate = moderate(jnp.sqrt(raw / size + epsilon)) & (raw <= (1 + CANCELLATION) * squares)
-    return Moments(jnp.ones_like(raw), mean, jnp.zeros_like(mean), squares), jnp.all(accurate)
+    return Moments(jnp.ones_like(raw), mean, jnp.zeros_like(mean), squares), accurate
 
 
 def _careful(x: Array, sample: Sample, centered: bool, epsilon: ArrayLike) -> Moments:

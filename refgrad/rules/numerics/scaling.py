@@ -4,6 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+MODERATE = 3 / 8  # of the largest exponent: a square takes 3/4, which leaves room for a sum
+
 
 def log_magnitude(x: Array) -> Array:
     """`log2(abs(x))` as a constant, and 0 where that is not finite."""
@@ -26,5 +28,5 @@ def scaled(x: Array, exponent: Array) -> Array:
 
 def moderate(x: Array) -> Array:
     """Whether `x` is far enough from both ends of the range to be squared."""
-    bound = 2.0 ** (jnp.finfo(x.dtype).maxexp * 3 // 8)
+    bound = 2.0 ** (jnp.finfo(x.dtype).maxexp * MODERATE)
     return (jnp.abs(x) < bound) & (jnp.abs(x) > 1 / bound)

@@ -13,11 +13,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refgrad.ops.arguments.axes import LARGE
-from refgrad.rules.kernels.products import shifted
+from refgrad.core import Shaped, accumulator
+from refgrad.ops.arguments.axes import axis_index
+from refgrad.rules.numerics.sums import LARGE
 
 ROWS = 8  # rows scanned abreast, which hides the latency of each step
 LONG = 1024  # steps from which too few rows are better scanned as a tree
+
+
+def scanned(a: Array, axis: int | None, result: Array | Shaped) -> tuple[Array, int]:
+    """`a` in the shape and precision of the scan that gives `result`, and that scan's axis."""
+    x = a.astype(accumulator(result.dtype)).reshape(result.shape)
+    return x, axis_index(axis or 0, x.ndim)
+
+
+def shifted(x: Array, axis: int, fill: float, reverse: bool = False) -> Array:
+    """Each entry's predecessor along `axis`, or with `reverse` its successor."""
+    edges = (-1, 1, 0) if reverse else (1, -1, 0)
+    padding = [edges if i == axis and x.size else (0, 0, 0) for i in range(x.ndim)]
+    return lax.pad(x, jnp.asarray(fill, x.dtype), padding)
+
+
+def last(x: Array, axis: int) -> Array:
+    return lax.slice_in_dim(x, -1, None, axis=axis)
 
 
 def cumsum(x: Array, axis: int, reverse: bool = False) -> Array:
