@@ -234,6 +234,12 @@ def test_a_narrow_offset_does_not_wrap(offset):
     np.testing.assert_array_equal(dx, np.eye(300, k=int(offset)))
 
 
+def test_a_zero_cotangent_hides_a_slope_in_b_that_overflows():
+    a = np.float32([[0, 200], [0, 0]])
+    db = gradient(lambda b: refgrad.logsumexp(a, 1, b)[1], [[1, 0], [1, 1]])
+    np.testing.assert_array_equal(db, [[0, 0], [0.5, 0.5]])
+
+
 def test_weights_at_a_large_mean():
     dw = gradient(lambda w: refgrad.average(np.float32([0, 1, 3]) + 1e6, weights=w), [1, 1, 1])
     np.testing.assert_allclose(dw, np.array([-4, -1, 5]) / 9, rtol=1e-6)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from refgrad.core import Axis, BoolArray
 from refgrad.ops.arguments.axes import axes_of, dropped
 from refgrad.ops.formulas.exponentials import below, highest, masked, nonzero
+from refgrad.rules.numerics.poles import times
 
 
 class Exponentials(NamedTuple):
@@ -50,7 +51,7 @@ def cotangents(
         if jnp.iscomplexobj(total):
             g = g + 1j * (dsign * (total / nonzero(jnp.abs(total))).reshape(g.shape)).imag
     share = g.reshape(total.shape) / nonzero(total)
-    return terms * share, jnp.exp(exponents) * share
+    return terms * share, times(share, jnp.exp(exponents))
 
 
 def _exponentials(a: Array, axis: Axis, b: Array | None, where: BoolArray | None) -> Exponentials:
