@@ -32,7 +32,7 @@ def by_row(
     def quick_in_safe_rows() -> Array:
         # The zeros keep NaNs in the other rows out of derivatives. The barriers make XLA compile
         # the formula as it does alone, so that it rounds alike.
-        kept = lax.optimization_barrier([jnp.where(safe, x, 0) for x in operands])
+        kept = [lax.optimization_barrier(jnp.where(safe, x, 0)) for x in operands]
         return lax.optimization_barrier(quick(*kept))
 
     def mixed() -> Array:
