@@ -19,7 +19,7 @@ from refgrad.core import (
     op,
     values,
 )
-from refgrad.ops.support import products
+from refgrad.ops.arguments.recurrences import recurrence_operands
 
 DECAYS = between(-0.95, 0.95)
 
@@ -61,9 +61,9 @@ def cumsum(
         case(values([[2.0, 0.0, 3.0, 0.0, 5.0], [1.5, -2.0, 0.5, 3.0, 0.0]]), axis=1),
         case(values([[0.5, 0.0], [-1.0, 0.25]])),
         case(NONZERO("")),
+        case(values([[2.0, 0.0, 3.0], [1.5, -2.0, 0.5]]), axis=1),
     ),
     dtypes=INEXACT,
-    twin=jnp.cumprod,
 )
 def cumprod(
     a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
@@ -73,7 +73,7 @@ def cumprod(
     The value and the gradient are right at zeros, and where the product leaves the range and
     comes back.
     """
-    return products.cumulative_product(lax.cumprod, lax.cumsum, a, axis, dtype, out)[0]
+    return jnp.cumprod(a, axis, dtype, out)
 
 
 def extremes() -> list[Case]:
@@ -105,10 +105,14 @@ def cummin(operand: Array, axis: int = 0, reverse: bool = False) -> Array:
         case(REALS("m n"), axis=1, reverse=True),
         case(values([-12.0, -11.0, 8.0, 7.0, 9.0])),
         case(values([[1.0, 9.0, 8.0, -12.0]]), axis=1, reverse=True),
+        case(values([[-12.0, 8.0, 7.0], [0.5, -1.0, 1.0]]), axis=1),
     )
 )
 def cumlogsumexp(operand: Array, axis: int = 0, reverse: bool = False) -> Array:
-    """`log(cumsum(exp(operand)))` along `axis`. An entry that is `-inf` has gradient 0."""
+    """`log(cumsum(exp(operand)))` along `axis`.
+
+    An entry that is `-inf` has gradient 0. Those that are `+inf` share it evenly, from there on.
+    """
     return lax.cumlogsumexp(operand, axis, reverse)
 
 
@@ -149,7 +153,7 @@ def diff(
 )
 def linear_recurrence(a: Array, b: Array) -> Array:
     """`h[t] = a[t] * h[t-1] + b[t]` along axis 0, from zero. `a` and `b` broadcast together."""
-    a, b = products.recurrence_operands(inexact(a), inexact(b))
+    a, b = recurrence_operands(inexact(a), inexact(b))
 
     def step(h: Array, ab: tuple[Array, Array]) -> tuple[Array, Array]:
         h = ab[0] * h + ab[1]

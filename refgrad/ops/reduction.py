@@ -28,9 +28,11 @@ from refgrad.core import (
     op,
     values,
 )
-from refgrad.ops.arguments.axes import axes_of, dropped
-from refgrad.ops.formulas.exponentials import nonzero
-from refgrad.ops.support import norms, products, statistics
+from refgrad.ops.arguments.orders import is_euclidean, norm_axes
+from refgrad.ops.arguments.spreads import check_spread
+from refgrad.ops.domains.rows import ONE_FAR
+from refgrad.ops.formulas.logsumexp import weighted_logsumexp
+from refgrad.ops.formulas.roots import root
 
 NEAR_ONE = between(0.9, 1.1)
 SOME_OF_FOUR = values([True, False, True, True])
@@ -99,10 +101,11 @@ SPREADS = reductions(
     case(REALS("m n"), axis=1, mean=REALS("m 1"), correction=0.5),
     case(REALS("67 67"), axis=1),
     case(values([[2.0, 2.0, 2.0], [1.0, 0.0, 0.0]], smooth=False), axis=1),
+    case(ONE_FAR("64 64"), axis=1),
 )
 
 
-@op(cases=SPREADS, dtypes=INEXACT, twin=jnp.var, promote=False)
+@op(cases=SPREADS, dtypes=INEXACT, promote=False)
 def var(
     a: ArrayLike,
     axis: Axis = None,
@@ -119,7 +122,10 @@ def var(
 
     Where `n - ddof` is not positive it is NaN, with gradient 0.
     """
-    return statistics.variance(a, axis, dtype, out, ddof, keepdims, where, mean, correction)[0]
+    check_spread(a, dtype, out, ddof, correction)
+    return jnp.var(  # type: ignore[call-arg]
+        a, axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction
+    )
 
 
 def extremes(label: str) -> list[Case]:
@@ -172,7 +178,6 @@ def min(
         case(REALS("")),
     ],
     dtypes=INEXACT,
-    twin=jnp.prod,
     promote=False,
 )
 def prod(
@@ -189,8 +194,7 @@ def prod(
 
     The value and the gradient are right at zeros, and where a partial product leaves the range.
     """
-    options = (axis, dtype, out, keepdims, initial, where, promote_integers)
-    return products.reduced_product(a, *options)[0]
+    return jnp.prod(a, axis, dtype, out, keepdims, initial, where, promote_integers)
 
 
 @op(cases=SPREADS, dtypes=INEXACT, twin=jnp.std, promote=False)
@@ -210,7 +214,9 @@ def std(
 
     The gradient at constant entries is 0.
     """
-    return statistics.deviation(a, axis, dtype, out, ddof, keepdims, where, mean, correction)[0]
+    return root(
+        var(a, axis, dtype, out, ddof, keepdims, where=where, mean=mean, correction=correction)
+    )
 
 
 @op(
@@ -235,18 +241,12 @@ def logsumexp(
     """`log(sum(b * exp(a)))` along `axis`, or with `return_sign` `(log(abs(sum)), sign(sum))`.
 
     A row in which every entry is `-inf` or left out gives `-inf`, with gradient 0. The gradient by
-    `b` is right where `b` is 0.
+    `b` is right where `b` is 0. An entry that is `+inf` takes the whole gradient. Several share it
+    evenly, or with `b` get NaN.
     """
-    a = inexact(a)
-    shift, _, total = statistics.exponential_sum(a, None if b is None else inexact(b), axis, where)
-    axes = axes_of(axis, total.ndim)
-    size = jnp.abs(total) if return_sign else total
-    value = jnp.log(nonzero(size)) + (shift.real if return_sign else shift)
-    value = dropped(jnp.where(size == 0, -jnp.inf, value), axes, keepdims)
-    if not return_sign:
-        return value
-    sign = total / nonzero(size) if jnp.iscomplexobj(total) else jnp.sign(total)
-    return value, dropped(sign, axes, keepdims)
+    if b is None:
+        return jax.nn.logsumexp(a, axis, None, keepdims, return_sign, where)
+    return weighted_logsumexp(inexact(a), axis, inexact(b), keepdims, return_sign, where)
 
 
 @op(
@@ -263,6 +263,8 @@ def logsumexp(
         case(REALS("n+2 n"), "nuc", keepdims=True).only(*LAPACK_TYPES),
         case(values([[0.0, 0.0], [3.0, 0.0]], smooth=False), axis=1),
         case(REALS("m 0"), axis=1),
+        case(NONZERO("m n"), 0.5, axis=1),
+        case(NONZERO("m n"), -0.5, axis=0),
     ],
     dtypes=INEXACT,
     twin=jnp.linalg.norm,
@@ -273,14 +275,12 @@ def norm(
     """The vector or matrix norm of order `ord`, right even where powers of `x` leave the range.
 
     A zero vector, a zero entry and a zero singular value have gradient 0. Tied maxima or minima
-    share evenly.
+    share evenly, and so do infinite entries in an order above 1.
     """
     x = inexact(x)
-    axes = norms.norm_axes(x.ndim, ord, axis)
-    if norms.is_euclidean(ord, axes):
-        return norms.euclidean_norm(x, axes, keepdims)[0]
-    if len(axes) == 1 and isinstance(ord, int | float) and ord not in (0, 1, math.inf, -math.inf):
-        return dropped(norms.power_norm(x, ord, *axes), axes, keepdims)
+    axes = norm_axes(x.ndim, ord, axis)
+    if is_euclidean(ord, axes):
+        return root(jnp.sum(jnp.real(x * jnp.conj(x)), axes, keepdims=keepdims))
     return jnp.linalg.norm(x, ord, axes, keepdims)
 
 
@@ -351,4 +351,6 @@ def trace(
     out: None = None,
 ) -> Array:
     """The sum of the entries whose index on `axis2` is that on `axis1` plus `offset`."""
+    if jnp.result_type(offset) in (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16):
+        offset = jnp.int32(offset)  # JAX would count the rows in the offset's dtype
     return jnp.trace(a, offset, axis1, axis2, dtype, out)
