@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from refgrad.core import sharding
@@ -24,7 +25,8 @@ class Call:
     def __init__(self, op: Op, arguments: dict[str, Any]) -> None:
         self.op = op
         self.operands = [name for name, role in op.roles.items() if role is Role.OPERAND]
-        self.options = {n: x for n, x in arguments.items() if op.roles[n] is Role.OPTION}
+        options = {n: x for n, x in arguments.items() if op.roles[n] is Role.OPTION}
+        self.options = {n: _without_dtypes(x) for n, x in options.items()}
         self.options |= {n: x.value for n, x in arguments.items() if isinstance(x, Static)}
         arrays = {n: x for n, x in arguments.items() if op.roles[n] is not Role.OPTION}
         self.arrays = sharding.varying_alike(jax.tree.map(jnp.asarray, arrays))
@@ -107,6 +109,13 @@ class Call:
             return result
         declared = jax.eval_shape(self._plain_promoted, arrays)
         return jax.tree.map(lambda y, like: y.astype(like.dtype), result, declared)
+
+
+def _without_dtypes(option: Any) -> Any:
+    """Python's integers for NumPy's, which would wrap or overflow against an array's size."""
+    if type(option) is tuple:
+        return tuple(map(_without_dtypes, option))
+    return option.item() if isinstance(option, np.integer) else option
 
 
 def _fitted(cotangent: Any, like: Any) -> Any:

@@ -153,3 +153,7 @@ def test_a_kernel_serves_inference_and_is_certified_against_the_forward():
     assert triple(1.0) == 3 and triple.rule.specification(1.0) == 2
     assert refgrad.certify(triple, (1.0,)).findings[0].check == "value"
     assert certify_case(triple.rule, plain_double.cases[0], "float32").verdict == "refuted"
+
+
+def test_a_narrow_numpy_option_does_not_overflow():
+    assert refgrad.diag(jnp.ones((130, 130)), np.int8(100)).shape == (30,)

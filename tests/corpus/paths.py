@@ -753,3 +753,17 @@ def order_statistics_in_bfloat16():
         return jnp.median(x, 1), jnp.quantile(x, 0.3, 1), lax.cumlogsumexp(x, 1)
 
     return statistics, (normal(0, 4, 12, dtype=BF16),)
+
+
+@sound()
+def long_bfloat16_sort():
+    """JAX's own sort of so many bfloat16 numbers that some tie in threes."""
+    return jnp.sort, (np.random.default_rng(0).standard_normal(600).astype(BF16),)
+
+
+@sound()
+def foreign_sort_with_a_tie_of_three():
+    """The middle entry's gradient lies outside the slopes to either side of it."""
+    ranks = np.array([1, 2, 0, 4, 3])
+    fn = unary(lambda x: foreign(np.sort, x, x), lambda g, x: g[ranks])
+    return fn, (np.array([2, 2, -1, 5, 2], F32),)

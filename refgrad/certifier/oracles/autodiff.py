@@ -69,7 +69,8 @@ def consult(turn: Turn, thorough: bool = False) -> Truth:
     blind = (np.isnan(centre).any(0) | apart) & ~kinked
     if not vouched:
         trusted = np.where(blind | ~np.isfinite(centre).all(0), 0, centre)
-        verdict = _confirmed(turn, trusted, moving=~blind & ~kinked)
+        tied = np.isin(trial.x, trial.x[kinked])  # samples may never move a tie's middle entry
+        verdict = _confirmed(turn, trusted, moving=~blind & ~tied)
         if verdict is Support.CONTRADICTED:
             return _blind(turn, "finite differences contradict it")
         vouched = verdict is not Support.UNRESOLVED

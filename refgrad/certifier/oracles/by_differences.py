@@ -137,6 +137,9 @@ class _Search:
         full = self._padded(direction)
         slope = self.differences.slope(full, claim, wanted, hasty=self.proven)
         disagree = slope.contradicts(claim, slack)
+        if disagree.any() and np.any(slope.gap > slope.error) and self._splits_a_tie(direction):
+            slope = Slope(slope.value, np.full_like(slope.error, np.inf), slope.gap)
+            return slope, slack, disagree & False
         if disagree.any() and not self.proven:
             again = self.differences.slope(tol.OTHER_STEPS * full, tol.OTHER_STEPS * claim, wanted)
             disagree &= again.contradicts(tol.OTHER_STEPS * claim, slack)
@@ -195,6 +198,11 @@ class _Search:
             fine = tol.PLAINLY * self.precision * largest(self.claim[:, position])
             if self.wrong[position] or seen <= fine:
                 return
+
+    def _splits_a_tie(self, direction: Vector) -> bool:
+        """Of three or more. The slopes to either side then miss the middle places of a sort."""
+        _, first, tie, sizes = np.unique(self.x, True, True, True)
+        return bool(np.any((sizes[tie] > 2) & (direction != direction[first[tie]])))
 
     def _padded(self, direction: Vector) -> Vector:
         return np.pad(direction, (self.leaf.start, self.trial.inputs.size - self.leaf.span.stop))

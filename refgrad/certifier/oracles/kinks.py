@@ -31,7 +31,7 @@ class Hull:
 def survey(turn: Turn, oracle: Double, centre: Vectors) -> tuple[Vector, Hull | None]:
     """Where autodiff differs from its own limits on both sides, and the hull if there are kinks."""
     trial, around = turn.trial, _Surroundings(turn, oracle)
-    direction = trial.direction()
+    direction = around.first_direction()
     ahead, behind = around.limit(direction, FIRST), around.limit(-direction, FIRST)
     # Two nudges along one ray stay in one smooth piece, so their difference has no jump in it.
     drift = scale_of(around.nudged(direction, FIRST) - ahead)
@@ -66,6 +66,11 @@ class _Surroundings:
         self.turn, self.trial, self.oracle = turn, turn.trial, oracle
         affordable = tol.HULL_WORK // max(self.trial.inputs.size, 1)
         self.budget = int(np.clip(affordable, tol.FEWEST_HULL_SAMPLES, tol.MOST_HULL_SAMPLES))
+        self._seed = int(self.trial.rng.integers(2**32))
+
+    def first_direction(self) -> Vector:
+        """A random one, which is drawn again rather than kept."""
+        return self.trial.direction(np.random.default_rng(self._seed))
 
     def slack(self, scale: Vector) -> Vector:
         """How far from a gradient of this size the rule's claim may be."""
@@ -117,7 +122,8 @@ def _hull(around: _Surroundings, centre: Vectors, least: Vector) -> Hull:
     ramp = 1 + np.arange(size) / size  # breaks every tie by position, as most rules do
     for direction in (ramp, -ramp, ramp[::-1], -ramp[::-1]):
         box.add(around.limit(trial.steps * direction / tol.TILT))
-    for _ in range(3):
+    box.add(*(around.limit(sign * around.first_direction()) for sign in (1, -1)))
+    for _ in range(2):
         box.add(*around.both_sides(trial.signed(size)))
 
     def margin() -> Vector:

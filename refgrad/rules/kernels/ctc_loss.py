@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from refgrad.core import widened
 from refgrad.ops.arguments.loss import floats, transcripts
-from refgrad.ops.formulas.exponentials import below_peak, nonzero
-from refgrad.rules.kernels.integer_cross_entropy import below, peak_of, wrapped
+from refgrad.ops.formulas.exponentials import below_peak, highest, nonzero
+from refgrad.rules.kernels.integer_cross_entropy import below, wrapped
 
 Odds = tuple[list[Array], list[Array]]
 
@@ -97,7 +97,7 @@ def log_sum(terms: list[Array]) -> Array:
 
 def loss_of(logits: Array, lattice: Lattice, log_epsilon: float) -> tuple[Array, Paths]:
     """Paths are scored from each frame's largest logit, and normalized once at the end."""
-    largest = peak_of(logits, -1)
+    largest = highest(logits, -1)
     emitted = jax.vmap(_emitted, (0, 1), 2)(logits, lattice.classes)
     scores = jnp.maximum(below(emitted, largest.transpose(1, 2, 0)), IMPOSSIBLE)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.rules.numerics import scans
-from refgrad.rules.numerics.extremes import undefined_at_nan
+from refgrad.rules.numerics.poles import nan_where
 from refgrad.rules.numerics.results import typed_like
 
 
@@ -24,4 +24,4 @@ def cotangent(g: Array, result: Array, axis: int, reverse: bool) -> Array:
     """An entry that sets a new record collects `g` for as long as the record stands."""
     held = scans.unchanged(result, axis, reverse)
     collected = scans.recurrence(held, g, axis, reverse, transposed=True)
-    return undefined_at_nan(jnp.where(held, 0, collected), result)
+    return nan_where(jnp.isnan(result), jnp.where(held, 0, collected))

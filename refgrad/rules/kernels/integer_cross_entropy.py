@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from refgrad.core import ArrayLike
 from refgrad.ops.arguments.loss import class_mask, example_labels, floats
-from refgrad.ops.formulas.exponentials import masked, nonzero
+from refgrad.ops.formulas.exponentials import highest, masked, nonzero
 
 
 class Contest(NamedTuple):
@@ -41,12 +41,6 @@ def picked(scores: Array, labels: Array, axis: int, fill: ArrayLike = jnp.nan) -
     """Each example's score at its label, or `fill` if the label is out of range."""
     valid = (labels >= 0) & (labels < scores.shape[axis])
     return jnp.where(valid, jnp.take_along_axis(scores, labels, axis, mode="clip"), fill)
-
-
-def peak_of(logits: Array, axis: int) -> Array:
-    """The largest logit, kept above `-inf` so that subtracting it makes no NaN."""
-    lowest = jnp.finfo(logits.dtype).min
-    return lax.stop_gradient(jnp.max(logits, axis, keepdims=True, initial=lowest))
 
 
 def below(logits: Array, peak: Array) -> Array:
@@ -80,7 +74,7 @@ def forward(
     logits, labels, axis, where = _one_class_axis(floats(logits), labels, axis, where)
     competing = picked(masked(jnp.ones_like(logits, bool), where, False), labels, axis, False)
     allowed = masked(logits, where)
-    largest = peak_of(allowed, axis)
+    largest = highest(allowed, axis)
     weights = rival_weights(allowed, hits(labels, logits.shape, axis), largest)
     rivals = jnp.sum(weights, axis, keepdims=True)
     loss, contest = settled(picked(logits, labels, axis), competing, largest, rivals)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refgrad.ops.arguments.loss import check_linear, floats, int32_labels
+from refgrad.ops.formulas.exponentials import highest
 from refgrad.rules.kernels import integer_cross_entropy as labelled
 
 CHUNK_LOGITS = 2**21  # how many logits are held at once
@@ -54,7 +55,7 @@ def forward(
     def absorb(state: tuple[Array, ...], offset: Array) -> tuple[tuple[Array, ...], None]:
         own, previous, rivals = state
         _, _, logits, labels, repeated = chunks.at(offset)
-        largest = jnp.maximum(previous, labelled.peak_of(logits, 1))
+        largest = jnp.maximum(previous, highest(logits, 1))
         excluded = labelled.hits(labels, logits.shape, 1) | repeated
         added = jnp.sum(labelled.rival_weights(logits, excluded, largest), 1, keepdims=True)
         own = labelled.picked(logits, labels, 1, fill=own)

@@ -10,9 +10,10 @@ from refgrad.core import Axis
 from refgrad.ops.arguments.axes import Axes, dropped, kept
 from refgrad.ops.arguments.orders import SPECTRAL, Order, is_euclidean, norm_axes
 from refgrad.ops.formulas.exponentials import nonzero
-from refgrad.rules.numerics.extremes import shared, undefined_at_nan
+from refgrad.rules.numerics.extremes import shared
 from refgrad.rules.numerics.fallbacks import repaired
 from refgrad.rules.numerics.moments import Moments, Sample, moments
+from refgrad.rules.numerics.poles import nan_where
 from refgrad.rules.numerics.scaling import moderate
 from refgrad.rules.numerics.sums import LARGE, tally
 
@@ -55,7 +56,7 @@ def cotangent(g: Array, x: Array, ord: Order, axis: Axis, saved: Saved) -> Array
     if len(axes) == 2:
         return _induced_cotangent(g, x, ord, axes)
     if ord == 1:
-        return jnp.where(jnp.isnan(x), undefined_at_nan(g, saved), g * _direction(x))
+        return jnp.where(jnp.isnan(x), nan_where(jnp.isnan(saved), g), g * _direction(x))
     # If this were the forward's own abs(x), XLA would store it.
     magnitudes = jnp.abs(x) if jnp.iscomplexobj(x) else jnp.where(x < 0, -x, x)
     return shared(g, magnitudes, saved, axes)[0] * _direction(x)

@@ -6,16 +6,8 @@ from jax import Array
 from refgrad.core import Axis, BoolArray
 from refgrad.ops.arguments.axes import axes_of, kept
 from refgrad.ops.formulas.exponentials import nonzero
+from refgrad.rules.numerics.poles import nan_where
 from refgrad.rules.numerics.sums import tally
-
-
-def undefined_at_nan(g: Array, value: Array) -> Array:
-    """`g`, but NaN where `value` is NaN and `g` is not 0, so that a masked NaN does not leak.
-
-    Any other `g` overflows there, and `inf * 0` is NaN. Unlike a test for 0, that is linear in `g`.
-    """
-    huge = jnp.where(jnp.isnan(value), jnp.finfo(g.dtype).max, 1)
-    return g * huge * huge * jnp.where(jnp.isnan(value), 0, 1)
 
 
 def shared(
@@ -39,6 +31,6 @@ def shared(
     ties = tally(winners, axes_of(axis, x.ndim))
     if initial is not None:
         ties += tied(initial)
-    share = undefined_at_nan(g, value) / nonzero(ties).astype(g.dtype)
+    share = nan_where(jnp.isnan(value), g) / nonzero(ties).astype(g.dtype)
     dinitial = None if initial is None else jnp.where(tied(initial), share, 0)
     return jnp.where(winners, share, 0), dinitial
