@@ -8,16 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import INEXACT, REALS, Array, ArrayLike, case, op, values
-from refgrad.ops.support.matrices import (
-    in_float32,
-    matrices,
-    read_hermitian,
-    solved,
-    square_matrices,
-    unpacked,
-)
-from refgrad.ops.support.matrix_exponential import exponential, matrix_product
-from refgrad.ops.support.random_matrices import (
+from refgrad.ops.domains.matrices import (
     CONDITIONED,
     DEFINITE,
     DOMINANT,
@@ -26,7 +17,16 @@ from refgrad.ops.support.random_matrices import (
     UPPER,
     nearly_singular,
 )
-from refgrad.ops.support.spectra import phases, pseudo_inverse, singular_factors
+from refgrad.ops.formulas.matrices import (
+    in_float32,
+    matrices,
+    read_hermitian,
+    solved,
+    square_matrices,
+    unpacked,
+)
+from refgrad.ops.formulas.matrix_functions import exponential, matrix_product
+from refgrad.ops.formulas.spectra import phases, pseudo_inverse, singular_factors
 
 SINGLE_OR_DOUBLE = ("float32", "float64", "complex64", "complex128")
 

@@ -7,7 +7,7 @@ from jax import lax
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import linalg as ops
-from refgrad.ops.support.matrices import (
+from refgrad.ops.formulas.matrices import (
     adjoint,
     diagonal_of,
     hermitian_part,
@@ -21,29 +21,29 @@ from refgrad.ops.support.matrices import (
     undone,
     unpacked,
 )
-from refgrad.ops.support.matrix_exponential import Element, exponential
-from refgrad.ops.support.spectra import Factors, pseudo_inverse, singular_factors
-from refgrad.rules.support.determinants import (
+from refgrad.ops.formulas.matrix_functions import Element, exponential
+from refgrad.ops.formulas.spectra import Factors, pseudo_inverse, singular_factors
+from refgrad.rules.kernels.det import (
     cofactors,
     det_and_cofactors,
     sign_and_log,
     times_power_of_two,
 )
-from refgrad.rules.support.elimination import (
+from refgrad.rules.kernels.eigh_svd import eigh_cotangent, svd_cotangent
+from refgrad.rules.kernels.elimination import (
     cholesky_cotangent,
     inverse_and_pivots,
     is_large,
     lu_factors,
 )
-from refgrad.rules.support.factorizations import (
+from refgrad.rules.kernels.factorizations import (
     complement_cotangent,
     lu_cotangent,
     outer_sum,
     qr_cotangent,
     read_hermitian_cotangent,
 )
-from refgrad.rules.support.pseudo_inverse import Spectrum, as_function_of, pinv_derivative
-from refgrad.rules.support.spectra import eigh_cotangent, svd_cotangent
+from refgrad.rules.kernels.pinv import Spectrum, as_function_of, pinv_derivative
 
 Pair = tuple[Array, Array]
 

@@ -10,7 +10,7 @@ import pytest
 import scipy.linalg
 
 import refgrad
-from refgrad.rules.support import elimination
+from refgrad.rules.kernels import elimination
 
 
 def normal(*shape, dtype=np.float32, seed=0):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.support.matrices import (
+from refgrad.ops.formulas.matrices import (
     LU,
     adjoint,
     diagonal_of,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.support.matrices import identity_like, product
+from refgrad.ops.formulas.matrices import identity_like, product
 
 Element = tuple[Array, ...]
 Times = Callable[[Element, Element], Element]

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.support.matrices import adjoint, hermitian_part, product, skew_part
-from refgrad.ops.support.spectra import reciprocal
+from refgrad.ops.formulas.matrices import adjoint, hermitian_part, product, skew_part
+from refgrad.ops.formulas.spectra import reciprocal
 
 NOISE = 8  # ulps of the largest singular value, within which one that should be zero is computed
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.support.matrices import (
+from refgrad.ops.formulas.matrices import (
     adjoint,
     identity_like,
     lower_half,
@@ -18,7 +18,7 @@ from refgrad.ops.support.matrices import (
     skew_part,
     substituted,
 )
-from refgrad.rules.support.elimination import over
+from refgrad.rules.kernels.elimination import over
 
 
 def read_hermitian_cotangent(g: Array, uplo: str | None, symmetrize: bool) -> Array:

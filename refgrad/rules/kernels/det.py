@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.support.matrices import on_diagonal, product, rows, substituted, triangles
-from refgrad.rules.support.elimination import inverse_and_pivots, swapped
+from refgrad.ops.formulas.matrices import on_diagonal, product, rows, substituted, triangles
+from refgrad.rules.kernels.elimination import inverse_and_pivots, swapped
 
 HEADROOM = 100  # cofactors above 2**100 are scaled down until they have met the cotangent
 

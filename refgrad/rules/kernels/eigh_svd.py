@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.support.matrices import (
+from refgrad.ops.formulas.matrices import (
     adjoint,
     diagonal_of,
     hermitian_part,
@@ -21,8 +21,8 @@ from refgrad.ops.support.matrices import (
     product,
     skew_part,
 )
-from refgrad.ops.support.spectra import is_largest, largest_entries, reciprocal
-from refgrad.rules.support.factorizations import complement_cotangent
+from refgrad.ops.formulas.spectra import is_largest, largest_entries, reciprocal
+from refgrad.rules.kernels.factorizations import complement_cotangent
 
 ROUNDING = 128  # ulps; LAPACK separates the copies of a repeated value by fewer
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from refgrad.core import Array, ArrayLike
-from refgrad.ops.support.matrices import adjoint, matrices, product, square_matrices
+from refgrad.ops.formulas.matrices import adjoint, matrices, product, square_matrices
 
 Factors = tuple[Array, Array, Array]
 
