@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from refgrad.core import sharding
 from refgrad.core.broadcasting import sum_to
@@ -35,11 +36,18 @@ class Call:
         return self._run(lambda arrays: self._narrowed(self._plain(self._working(arrays)), arrays))
 
     def ruled(
-        self, kernel: Kernel | None, backward: Callable[..., Any], needs: dict[str, bool]
+        self,
+        kernel: Kernel | None,
+        backward: Callable[..., Any],
+        needs: dict[str, bool],
+        symbolic_zeros: bool = False,
     ) -> Any:
         self.kernel, self.backward, self.needs = kernel, backward, needs
-        function = jax.custom_vjp(lambda arrays: self._fwd(arrays)[0])
-        function.defvjp(self._fwd, self._bwd)
+        function = jax.custom_vjp(lambda arrays: self._fwd(arrays, differentiated=False)[0])
+        if symbolic_zeros:
+            function.defvjp(self._symbolic_fwd, self._symbolic_bwd, symbolic_zeros=True)
+        else:
+            function.defvjp(self._fwd, self._bwd)
         return self._run(function)
 
     def _run(self, function: Callable[[Arrays], Any]) -> Any:
@@ -52,10 +60,10 @@ class Call:
             self.common_type = jax.dtypes.result_type(*operands, return_weak_type_flag=True)
         return sharding.automatically(function, arrays, like=self._plain_promoted)
 
-    def _fwd(self, arrays: Arrays) -> tuple[Any, Arrays]:
+    def _fwd(self, arrays: Arrays, differentiated: bool = True) -> tuple[Any, Arrays]:
         working, saved = self._working(arrays), None
         if self.kernel:
-            available = working | self.options
+            available = {"differentiated": differentiated} | working | self.options
             wanted = inspect.signature(self.kernel).parameters
             result, saved = self.kernel(**{name: available[name] for name in wanted})
         else:
@@ -80,6 +88,13 @@ class Call:
             )
         given = dict(zip(self.operands, cotangents))
         return ({name: _fitted(given.get(name), like) for name, like in self.types.items()},)
+
+    def _symbolic_fwd(self, arrays: Arrays) -> tuple[Any, Arrays]:
+        return self._fwd(custom_vjp_primal_tree_values(arrays))
+
+    def _symbolic_bwd(self, kept: Arrays, g: Any) -> tuple[Arrays | None]:
+        g = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, g)
+        return self._bwd(kept, g) if jax.tree.leaves(g) else (None,)
 
     def _plain(self, arrays: Arrays) -> Any:
         return self.op.evaluate(arrays | self.options)

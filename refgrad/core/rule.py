@@ -22,6 +22,7 @@ class Rule:
     op: Op
     backward: Callable[..., Any]
     forward: Kernel | None = None
+    symbolic_zeros: bool = False
 
     @cached_property
     def needs(self) -> dict[str, bool]:
@@ -35,7 +36,9 @@ class Rule:
     @cached_property
     def function(self) -> Callable[..., Any]:
         """The op, run by its kernel and with this rule as its gradient."""
-        function = self._callable(lambda call: call.ruled(self.forward, self.backward, self.needs))
+        function = self._callable(
+            lambda call: call.ruled(self.forward, self.backward, self.needs, self.symbolic_zeros)
+        )
         function.rule = self  # type: ignore[attr-defined]
         function.__module__ = self.backward.__module__
         return function
@@ -104,7 +107,7 @@ def _frozen(name: str, option: Any) -> Any:
 
 
 def rule[**P, R](
-    op: Op[P, R], *, forward: Kernel | None = None
+    op: Op[P, R], *, forward: Kernel | None = None, symbolic_zeros: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[P, R]]:
     """Give `op` a hand-written gradient, and return it as a jitted `jax.custom_vjp`.
 
@@ -117,11 +120,14 @@ def rule[**P, R](
     Args:
         op: the op that is differentiated.
         forward: a kernel, which runs in place of the op's forward. It takes by name what it needs
-            of the op's parameters, and returns `(result, saved)`.
+            of the op's parameters, and returns `(result, saved)`. Where saving costs work that the
+            compiler cannot drop, it may take `differentiated`, which is false in inference.
+        symbolic_zeros: whether a result that nothing uses has the cotangent `None`, which tells
+            it from one whose cotangent happens to be zero.
     """
     if not isinstance(op, Op):
         raise TypeError(f"@rule takes a function decorated with @op, not {op!r}")
-    return lambda backward: Rule(op, backward, forward).function
+    return lambda backward: Rule(op, backward, forward, symbolic_zeros).function
 
 
 def rule_of(function: Any) -> Rule | None:

@@ -123,6 +123,40 @@ def test_a_tuned_forward_may_leave_the_batch_on_another_axis():
     np.testing.assert_array_equal(jax.vjp(jax.vmap(tuned), square)[0], square.cumsum(1))
 
 
+def test_a_rule_may_tell_an_unused_result_from_a_zero_cotangent():
+    @op(cases=[])
+    def plain_pair(x):
+        return x**2, x**3
+
+    @rule(plain_pair, symbolic_zeros=True)
+    def pair(g, x):
+        unused.append([part is None for part in g])
+        return sum(part * slope for part, slope in zip(g, (2 * x, 3 * x**2)) if part is not None)
+
+    unused = []
+    square = lambda x: pair(x)[0]
+    assert jax.grad(square)(3.0) == jax.grad(jax.jit(square))(3.0) == 6
+    np.testing.assert_array_equal(jax.vmap(jax.grad(square))(np.float16([1, 2])), [2, 4])
+    assert jax.hessian(square)(3.0) == jax.grad(jax.grad(square))(3.0) == 2
+    assert unused and all(flags == [False, True] for flags in unused)
+    assert jax.grad(lambda x: square(x) + 0 * pair(x)[1] + sum(pair(x)))(1.0) == 7
+    assert [False, False] in unused
+    assert jax.jvp(with_jvp(pair), (2.0,), (1.0,))[1] == (4, 12)
+
+
+def test_a_kernel_may_save_nothing_in_inference():
+    @op(cases=[])
+    def plain_sine(x):
+        return jnp.sin(x)
+
+    def kernel(x, differentiated):
+        return jnp.sin(x), jnp.cos(x) if differentiated else None
+
+    sine = rule(plain_sine, forward=kernel)(lambda g, saved: g * saved)
+    assert " cos " not in str(jax.make_jaxpr(sine)(0.0))
+    assert jax.grad(sine)(0.0) == jax.grad(jax.jit(sine))(0.0) == 1
+
+
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         assert jax.jit(jax.grad(lambda x: scale(x, x)))(np.float16(3)) == 6
