@@ -5,30 +5,64 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from refgrad.core import INEXACT, REALS, Array, ArrayLike, case, op, values
+from refgrad.core import (
+    INEXACT,
+    POSITIVE,
+    REALS,
+    Array,
+    ArrayLike,
+    Limitation,
+    accumulator,
+    case,
+    op,
+    values,
+    widened,
+)
+from refgrad.ops.arguments.closures import elementwise, in_precision_of
+from refgrad.ops.arguments.matrices import (
+    check_blocksize,
+    check_choice,
+    check_count,
+    check_polar,
+    given_rtol,
+    in_floats,
+    linear_system,
+    matrices,
+    square_matrices,
+)
 from refgrad.ops.domains.matrices import (
     CONDITIONED,
     DEFINITE,
     DOMINANT,
+    IDENTITY,
     INDEFINITE,
+    ISOMETRIC,
     PIVOTED,
+    REPEATED,
+    RIGHT_HALF_PLANE,
     UPPER,
     nearly_singular,
 )
 from refgrad.ops.formulas.matrices import (
+    adjoint,
+    hermitian_part,
     in_float32,
-    matrices,
+    product,
     read_hermitian,
-    solved,
-    square_matrices,
-    unpacked,
 )
-from refgrad.ops.formulas.matrix_functions import exponential, matrix_product
-from refgrad.ops.formulas.spectra import phases, pseudo_inverse, singular_factors
+from refgrad.ops.formulas.matrix_functions import (
+    exponential,
+    logarithm,
+    of_eigenvalues,
+    square_root,
+    unitary_factor,
+)
+from refgrad.ops.formulas.spectra import canonical_svd, phases, pseudo_inverse
 
 SINGLE_OR_DOUBLE = ("float32", "float64", "complex64", "complex128")
+NEEDS_SCHUR = [Limitation("JAX has `schur` on the CPU alone", name) for name in ("gpu", "tpu")]
+JORDAN_BLOCK = values([[2.0, 1.0, 0.0], [0.0, 2.0, 1.0], [0.0, 0.0, 2.0]])
 
 
 def _scipy(name: str) -> Callable[..., Any]:
@@ -45,13 +79,11 @@ def _scipy(name: str) -> Callable[..., Any]:
         case(REALS("0 n n")),
     ],
     dtypes=INEXACT,
-    twin=in_float32(jnp.linalg.inv),
 )
 @in_float32
 def inv(a: ArrayLike) -> Array:
     """The inverse of each matrix. It is not finite at a singular one."""
-    a = square_matrices(a)
-    return solved(a, jnp.eye(a.shape[-1], dtype=a.dtype))[0]
+    return jnp.linalg.inv(square_matrices(a))
 
 
 @op(
@@ -67,7 +99,6 @@ def inv(a: ArrayLike) -> Array:
         case(CONDITIONED("161 161"), REALS("161")).only("float32"),
     ],
     dtypes=INEXACT,
-    twin=in_float32(jnp.linalg.solve),
 )
 @in_float32
 def solve(a: ArrayLike, b: ArrayLike) -> Array:
@@ -76,7 +107,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
     A one-dimensional `b` is a vector, and any other is a batch of matrices that broadcasts with
     the batch of `a`. The result is not finite where `a` is singular.
     """
-    return solved(a, b)[0]
+    return jnp.linalg.solve(*linear_system(a, b))
 
 
 @op(
@@ -90,7 +121,6 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
         case(DOMINANT("n n"), REALS("n 0")),
     ],
     dtypes=INEXACT,
-    twin=_scipy("solve_triangular"),
 )
 @in_float32
 def solve_triangular(
@@ -131,7 +161,7 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
     `symmetrize_input` only the lower triangle is read, and it gets the whole gradient. The
     result is NaN where the matrix is not positive definite.
     """
-    a = read_hermitian(a, "L", symmetrize_input)
+    a = read_hermitian(square_matrices(a), "L", symmetrize_input)
     return jnp.linalg.cholesky(a, upper=upper, symmetrize_input=False)
 
 
@@ -145,9 +175,9 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
         case(values([[1.0, 2.0], [2.0, 4.0]])),
         case(REALS("b 0 0")),
         case(CONDITIONED("161 161")).only("float32"),
+        case(nearly_singular(1e-6)("161 161")).only("float32"),
     ],
     dtypes=INEXACT,
-    twin=in_float32(jnp.linalg.det),
 )
 @in_float32
 def det(a: ArrayLike) -> Array:
@@ -169,7 +199,6 @@ def det(a: ArrayLike) -> Array:
         case(CONDITIONED("161 161")).only("float32"),
     ],
     dtypes=INEXACT,
-    twin=in_float32(jnp.linalg.slogdet),
 )
 @in_float32
 def slogdet(a: ArrayLike, *, method: str | None = None) -> tuple[Array, Array]:
@@ -192,7 +221,6 @@ def slogdet(a: ArrayLike, *, method: str | None = None) -> tuple[Array, Array]:
         case(REALS("0 m n")),
     ],
     dtypes=INEXACT,
-    twin=in_float32(jnp.linalg.qr),
 )
 @in_float32
 def qr(a: ArrayLike, mode: str = "reduced") -> Any:
@@ -200,7 +228,7 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
 
     `mode` is "reduced", "complete" for a square `Q`, or "r" for `R` alone. The gradient needs
     the leading `min(m, n)` columns to be independent, but for the last of them in a real matrix
-    that is not tall.
+    that is not tall. It holds still the signs on the diagonal of `R`, which may jump.
     """
     if mode == "raw":
         raise NotImplementedError("mode 'raw' has no gradient")
@@ -216,7 +244,6 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
         case(PIVOTED("161 170"), permute_l=True).only("float32"),
     ],
     dtypes=INEXACT,
-    twin=_scipy("lu"),
 )
 @in_float32
 def lu(
@@ -227,8 +254,7 @@ def lu(
     The permutation is a constant to the gradient, which needs every pivot that is divided by to
     be nonzero. As in JAX, the last two options exist for SciPy's sake and have no effect.
     """
-    factors, _, order = lax.linalg.lu(matrices(a))
-    return unpacked(factors, order, permute_l)
+    return jax.scipy.linalg.lu(matrices(a), permute_l)
 
 
 @op(
@@ -252,14 +278,16 @@ def eigh(
     or phase is JAX's, which varies with the dtype and the device, and the gradient holds it
     still. `canonical` makes each vector's largest entry real and positive instead.
 
-    At repeated eigenvalues the gradient is finite. It is right for functions of the eigenvalues,
-    of the other eigenvectors and of the projector on the eigenspace, and for any function of one
-    matrix `V f(w) V^H`, such as a square root. That last fails only where the cotangents do not
-    reveal `f'`: where `f` is exactly zero at the repeated value, or that matrix's own cotangent
-    `G` has `v^H G v = 0` for all of the eigenspace's vectors. Nor do they reveal it for two
-    different matrix functions of one decomposition, in forward mode, or at second order.
+    At eigenvalues that repeat, exactly or within 32 ulps, the gradient is right for a function of
+    the eigenvalues alone, and for one of the vectors alone that does not depend on the basis of
+    the eigenspace, such as a projector. A function of both has a gradient that the cotangents do
+    not determine, and gets NaN: write `V f(w) V^H` as `hermitian_function(f, a)`. The exception is
+    a function that leaves out the repeated vectors, where rounding has parted their values. In
+    forward mode, the repeated vectors have NaN tangents.
     """
-    result = jnp.linalg.eigh(read_hermitian(a, UPLO, symmetrize_input), UPLO, False)
+    check_choice("UPLO", UPLO, None, "L", "U")
+    a = read_hermitian(square_matrices(a), UPLO, symmetrize_input)
+    result = jnp.linalg.eigh(a, UPLO, symmetrize_input=False)
     v = result.eigenvectors
     return result._replace(eigenvectors=v * jnp.conj(phases(v))) if canonical else result
 
@@ -312,18 +340,20 @@ def svd(
     """`(U, S, Vh)` with `a = U @ diag(S) @ Vh` and `S` descending, or `S` alone.
 
     Signs, phases and the basis of the extra vectors of `full_matrices` are JAX's, which vary with
-    the dtype and the device, and the gradient holds them still. `canonical` makes the largest
-    entry of each column of `U` real and positive, and takes the extra vectors from `qr`.
+    the dtype and the device. The gradient holds signs and phases still, and is NaN for a function
+    that depends on that basis. `canonical` makes the largest entry of each column of `U` real and
+    positive, and takes the extra vectors from `qr`, so that they have a gradient.
 
-    At repeated singular values the gradient is finite, and right for `U @ Vh`, for projectors and
-    for one matrix `U f(S) Vh`, within the limits that `eigh` states.
+    At repeated singular values the gradient is as `eigh` states: right for a function of `S` alone,
+    for projectors and for `U @ Vh`, and NaN for a function of both values and vectors. `polar` is
+    right there. A zero singular value counts as repeated unless the matrix is real and square.
     """
-    a = matrices(a)
+    a = square_matrices(a) if hermitian else matrices(a)
     if subset_by_index not in (None, (0, min(a.shape[-2:]))):
         raise NotImplementedError("subset_by_index must select every singular value")
-    if not compute_uv:
-        return jnp.linalg.svd(a, compute_uv=False, hermitian=hermitian)
-    return singular_factors(a, full_matrices, hermitian, canonical)
+    if canonical and compute_uv:
+        return canonical_svd(a, full_matrices, hermitian)
+    return jnp.linalg.svd(a, full_matrices, compute_uv, hermitian)
 
 
 @op(
@@ -335,7 +365,6 @@ def svd(
         case(REALS("0 m n")),
     ],
     dtypes=INEXACT,
-    twin=in_float32(jnp.linalg.svdvals),
 )
 @in_float32
 def svdvals(x: ArrayLike, /) -> Array:
@@ -370,7 +399,8 @@ def pinv(
     The default `rtol` is `10 * max(m, n) * eps`. The gradient holds the rank constant, and
     accounts for the singular values that are cut off, however large.
     """
-    return pseudo_inverse(a, rtol, hermitian, rcond)[0]
+    a = square_matrices(a) if hermitian else matrices(a)
+    return pseudo_inverse(a, given_rtol(rtol, rcond), hermitian)
 
 
 @op(
@@ -384,6 +414,7 @@ def pinv(
     ],
     dtypes=INEXACT,
     twin=_scipy("expm"),
+    prepare=in_floats("A"),
 )
 @in_float32
 def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 16) -> Array:
@@ -392,5 +423,140 @@ def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 1
     Under `upper_triangular` only that triangle is read. The result may be NaN where the 1-norm
     exceeds `2**(max_squarings + 4)`.
     """
+    check_count("max_squarings", max_squarings)
     A = square_matrices(A)
-    return exponential((jnp.triu(A) if upper_triangular else A,), matrix_product, max_squarings)[0]
+    return exponential(jnp.triu(A) if upper_triangular else A, max_squarings + 4)
+
+
+@op(
+    cases=[
+        case(RIGHT_HALF_PLANE("n n")).bench(n=128),
+        case(DEFINITE("b n n")).bench("batch", b=256, n=8),
+        case(REPEATED("n n")),
+        case(IDENTITY("b n n")),
+        case(JORDAN_BLOCK),
+        case(values([[-1.0, 2.0], [-2.0, -1.0]])).only("float32", "float64"),
+        case(RIGHT_HALF_PLANE("1 1")),
+        case(REALS("0 n n")),
+    ],
+    dtypes=INEXACT,
+    limitations=NEEDS_SCHUR,
+    prepare=in_floats("A"),
+)
+@in_float32
+def sqrtm(A: ArrayLike, blocksize: int = 1) -> Array:
+    """The principal square root: the `X` with `X @ X = A` whose eigenvalues have `real >= 0`.
+
+    Unlike JAX's, it is real for a real matrix, and NaN where that has a negative eigenvalue; pass
+    a complex matrix for the complex root. An eigenvalue that only rounding makes negative counts
+    as zero. The gradient is right at repeated eigenvalues, and not finite at one that is zero.
+    """
+    check_blocksize(blocksize)
+    return square_root(square_matrices(A))
+
+
+@op(
+    cases=[
+        case(RIGHT_HALF_PLANE("n n")).bench(n=128),
+        case(DEFINITE("b n n")).bench("batch", b=256, n=8),
+        case(REPEATED("n n")),
+        case(IDENTITY("b n n")),
+        case(JORDAN_BLOCK),
+        case(values([[-1.0, 2.0], [-2.0, -1.0]])).only("float32", "float64"),
+        case(RIGHT_HALF_PLANE("1 1")),
+        case(REALS("0 n n")),
+    ],
+    dtypes=INEXACT,
+    limitations=NEEDS_SCHUR,
+    prepare=in_floats("A"),
+)
+@in_float32
+def logm(A: ArrayLike) -> Array:
+    """The principal logarithm: the `X` with `expm(X) = A` whose eigenvalues have `abs(imag) <= pi`.
+
+    It is real for a real matrix, and NaN where that has a negative eigenvalue; pass a complex
+    matrix for the complex logarithm. It is NaN at a singular matrix. The gradient is right at
+    repeated eigenvalues.
+    """
+    return logarithm(square_matrices(A))
+
+
+def _decay(w: Array, time: Array) -> Array:
+    return jnp.exp(-time * w)
+
+
+def _phase(w: Array, time: Array) -> Array:
+    return jnp.exp(1j * time * w)
+
+
+def _with_closure_as_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    a = square_matrices(arguments["a"])
+    dtype = jnp.finfo(accumulator(a.dtype)).dtype
+    f, args = elementwise(arguments["f"], dtype, arguments.get("args", ()))
+    return {"f": f, "a": a, "args": args}
+
+
+@op(
+    cases=[
+        case(jnp.log, DEFINITE("n n")).bench(n=256),
+        case(jnp.sqrt, DEFINITE("b n n")).bench("batch", b=256, n=8),
+        case(jnp.abs, INDEFINITE("n n")),
+        case(jnp.log, IDENTITY("n n")),
+        case(jnp.sqrt, REPEATED("b n n")),
+        case(_decay, REPEATED("n n"), POSITIVE("").astype("real")),
+        case(_phase, INDEFINITE("b n n"), POSITIVE("").astype("real")).only(*SINGLE_OR_DOUBLE),
+        case(jnp.exp, INDEFINITE("1 1")),
+        case(jnp.exp, REALS("0 n n")),
+    ],
+    dtypes=INEXACT,
+    promote=False,
+    prepare=_with_closure_as_arguments,
+)
+def hermitian_function(f: Callable[..., Any], a: ArrayLike, *args: ArrayLike) -> Array:
+    """`V @ diag(f(w, *args)) @ V^H`, where `w, V = eigh(a)` is of the Hermitian part of `a`.
+
+    `f` maps one real number to one number, which may be complex. Its slope comes from autodiff.
+    First and second derivatives are right at close and repeated eigenvalues, and reach `args` and
+    whatever `f` closes over. Third derivatives by `a` raise an error.
+    """
+    a = square_matrices(a)
+    result = of_eigenvalues(lambda w: in_precision_of(w, f(w, *args)), hermitian_part(widened(a)))
+    return result if jnp.iscomplexobj(result) else result.astype(a.dtype)
+
+
+@op(
+    cases=[
+        case(CONDITIONED("n+m n")).bench(m=384, n=128),
+        case(CONDITIONED("b n n"), side="left").bench("batch", b=4096, n=3),
+        case(CONDITIONED("n n+m"), method="svd"),
+        case(CONDITIONED("b n+m n"), side="left"),
+        case(ISOMETRIC("n n+m"), side="left"),
+        case(REPEATED("n n")),
+        case(IDENTITY("b n n")),
+        case(CONDITIONED("1 1")),
+        case(REALS("0 m n")),
+    ],
+    dtypes=INEXACT,
+    twin=in_float32(lambda a, side="right", **_: jax.scipy.linalg.polar(a, side, method="svd")),
+    prepare=in_floats("a"),
+)
+@in_float32
+def polar(
+    a: ArrayLike,
+    side: str = "right",
+    *,
+    method: str = "qdwh",
+    eps: float | None = None,
+    max_iterations: int | None = None,
+) -> tuple[Array, Array]:
+    """`(U, P)` with `a = U @ P`, or `P @ U` if `side` is "left".
+
+    `U` has orthonormal columns or rows, and `P` is positive semidefinite. Both of JAX's methods
+    give these factors, which come from `svd` here, so `eps` and `max_iterations` must be `None`.
+    The gradient is right at repeated singular values. At one that is zero `U` jumps, and the
+    gradient is NaN.
+    """
+    check_polar(side, method, eps, max_iterations)
+    a = matrices(a)
+    u = unitary_factor(a)
+    return u, hermitian_part(product(adjoint(u), a) if side == "right" else product(a, adjoint(u)))

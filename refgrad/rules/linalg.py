@@ -1,49 +1,35 @@
 """Gradients of the linear algebra ops."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from refgrad.core import Array, Shaped, rule
 from refgrad.ops import linalg as ops
-from refgrad.ops.formulas.matrices import (
-    adjoint,
-    diagonal_of,
-    hermitian_part,
-    matrices,
-    product,
+from refgrad.ops.arguments.matrices import square_matrices
+from refgrad.ops.formulas.matrices import adjoint, hermitian_part, product
+from refgrad.rules.kernels import cholesky as _cholesky
+from refgrad.rules.kernels import det as _det
+from refgrad.rules.kernels import (
+    eigh_svd,
+    sqrtm_logm,
+)
+from refgrad.rules.kernels import expm as _expm
+from refgrad.rules.kernels import hermitian_function as _hermitian_function
+from refgrad.rules.kernels import lu as _lu
+from refgrad.rules.kernels import pinv as _pinv
+from refgrad.rules.kernels import polar as _polar
+from refgrad.rules.kernels import qr as _qr
+from refgrad.rules.kernels import solve as _solve
+from refgrad.rules.kernels.elimination import inverse_and_pivots
+from refgrad.rules.kernels.triangles import (
+    read_hermitian_cotangent,
     rows,
-    solved,
-    square_matrices,
     substituted,
     triangles,
     undone,
-    unpacked,
 )
-from refgrad.ops.formulas.matrix_functions import Element, exponential
-from refgrad.ops.formulas.spectra import Factors, pseudo_inverse, singular_factors
-from refgrad.rules.kernels.det import (
-    cofactors,
-    det_and_cofactors,
-    sign_and_log,
-    times_power_of_two,
-)
-from refgrad.rules.kernels.eigh_svd import eigh_cotangent, svd_cotangent
-from refgrad.rules.kernels.elimination import (
-    cholesky_cotangent,
-    inverse_and_pivots,
-    is_large,
-    lu_factors,
-)
-from refgrad.rules.kernels.factorizations import (
-    complement_cotangent,
-    lu_cotangent,
-    outer_sum,
-    qr_cotangent,
-    read_hermitian_cotangent,
-)
-from refgrad.rules.kernels.pinv import Spectrum, as_function_of, pinv_derivative
 
 Pair = tuple[Array, Array]
 
@@ -57,18 +43,11 @@ def inv(g: Array, result: Array) -> Array:
     return -product(result.mT, g, result.mT)
 
 
-def _solve_forward(a: Array, b: Array) -> tuple[Array, Pair]:
-    return solved(a, b, lu_factors)
-
-
-@rule(ops.solve, forward=_solve_forward)
+@rule(ops.solve, forward=_solve.forward)
 def solve(g: Array, a: Shaped, b: Shaped, result: Array, saved: Pair) -> Pair:
-    factors, order = saved
     g, x = (g[..., None], result[..., None]) if b.ndim == 1 else (g, result)
-    g = substituted(factors, g, lower=False, transpose_a=True)
-    g = substituted(factors, g, lower=True, transpose_a=True, unit_diagonal=True)
-    g = rows(g, undone(order))
-    return outer_sum(-g, x, a.shape), g[..., 0] if b.ndim == 1 else g
+    g = _solve.transposed(*saved, g)
+    return _solve.outer_sum(-g, x, a.shape), g[..., 0] if b.ndim == 1 else g
 
 
 @rule(ops.solve_triangular)
@@ -80,7 +59,7 @@ def solve_triangular(
     g = substituted(
         a, g, lower=lower, unit_diagonal=unit_diagonal, transpose_a=plain, conjugate_a=conjugated
     )
-    g_a = outer_sum(-g, x, a.shape) if plain else outer_sum(x, -g, a.shape)
+    g_a = _solve.outer_sum(-g, x, a.shape) if plain else _solve.outer_sum(x, -g, a.shape)
     g_a = jnp.tril(g_a, -int(unit_diagonal)) if lower else jnp.triu(g_a, int(unit_diagonal))
     return jnp.conj(g_a) if conjugated else g_a, g[..., 0] if vector else g
 
@@ -88,28 +67,16 @@ def solve_triangular(
 @rule(ops.cholesky)
 def cholesky(g: Array, result: Array, upper: bool, symmetrize_input: bool) -> Array:
     lower, g = (result.mT, adjoint(g)) if upper else (jnp.conj(result), g)
-    return read_hermitian_cotangent(cholesky_cotangent(lower, g), "L", symmetrize_input)
+    return read_hermitian_cotangent(_cholesky.cotangent(lower, g), "L", symmetrize_input)
 
 
-def _det_forward(a: Array) -> tuple[Array, Pair]:
-    return det_and_cofactors(a) if is_large(square_matrices(a)) else (ops.det(a), cofactors(a))
-
-
-@rule(ops.det, forward=_det_forward)
+@rule(ops.det, forward=_det.det_forward)
 def det(g: Array, saved: Pair) -> Array:
     scaled, exponent = saved
-    return times_power_of_two(g[..., None, None] * scaled, exponent)
+    return _det.times_power_of_two(g[..., None, None] * scaled, exponent)
 
 
-def _slogdet_forward(a: Array, method: str | None) -> tuple[Any, Pair]:
-    transposed_inverse, pivots = inverse_and_pivots(square_matrices(a).mT)
-    result: Any = ops.slogdet(a, method=method)
-    if method != "qr":  # the pivots are at hand, so the compiler drops the second factorisation
-        result = result._make(sign_and_log(pivots))
-    return result, (result.sign, transposed_inverse)
-
-
-@rule(ops.slogdet, forward=_slogdet_forward)
+@rule(ops.slogdet, forward=_det.slogdet_forward)
 def slogdet(g: Pair, saved: Pair) -> Array:
     """The real and imaginary parts of `log(det(a))` are `logabsdet` and the angle of `sign`."""
     (g_sign, g_log), (sign, transposed_inverse) = g, saved
@@ -118,117 +85,93 @@ def slogdet(g: Pair, saved: Pair) -> Array:
     return g_log[..., None, None] * transposed_inverse
 
 
-def _qr_forward(a: Array, mode: str) -> tuple[Any, Pair]:
-    factors = ops.qr(a, "reduced" if mode == "r" else mode)
-    return factors[1] if mode == "r" else factors, factors
-
-
-@rule(ops.qr, forward=_qr_forward)
-def qr(g: Any, saved: Pair, mode: str) -> Array:
-    q, r = map(jnp.conj, saved)
+@rule(ops.qr, forward=_qr.forward)
+def qr(g: Any, saved: tuple[Array, Array, Array], mode: str) -> Array:
+    q, r, signs = saved
+    q, r = jnp.conj(q), jnp.conj(r)
     if mode == "r":
-        return qr_cotangent(q, r, None, g)
+        return _qr.cotangent(q, r, None, g)
     (g_q, g_r), k = g, r.shape[-1]
     if q.shape[-1] > k:
-        g_q = g_q[..., :k] + complement_cotangent(q, g_q[..., k:], householder=True)
-    return qr_cotangent(q[..., :k], r[..., :k, :], g_q, g_r[..., :k, :])
+        g_q = g_q[..., :k] + _qr.complement_cotangent(q, signs, g_q[..., k:])
+    return _qr.cotangent(q[..., :k], r[..., :k, :], g_q, g_r[..., :k, :])
 
 
-def _lu_forward(a: Array, permute_l: bool) -> tuple[tuple[Array, ...], Pair]:
-    factors, _, order = lu_factors(matrices(a))
-    return unpacked(factors, order, permute_l), (factors, order)
-
-
-@rule(ops.lu, forward=_lu_forward)
+@rule(ops.lu, forward=_lu.forward)
 def lu(g: tuple[Array, ...], saved: Pair, permute_l: bool) -> Array:
     (factors, order), (*_, g_lower, g_upper) = saved, g
     g_lower = rows(g_lower, order) if permute_l else g_lower
-    return rows(lu_cotangent(*triangles(factors), g_lower, g_upper), undone(order))
+    return rows(_lu.cotangent(*triangles(factors), g_lower, g_upper), undone(order))
 
 
-@rule(ops.eigh)
+@rule(ops.eigh, symbolic_zeros=True)
 def eigh(g: Pair, result: Pair, UPLO: str | None, symmetrize_input: bool, canonical: bool) -> Array:
     w, v = result
-    g_a = eigh_cotangent(w, jnp.conj(v), *g, canonical)
+    g_a = eigh_svd.eigh_cotangent(w, jnp.conj(v), *g, canonical)
     return read_hermitian_cotangent(g_a, UPLO, symmetrize_input)
 
 
-def _eigvalsh_forward(a: Array, UPLO: str | None, symmetrize_input: bool) -> Pair:
-    return ops.eigh(a, UPLO, symmetrize_input)
-
-
-@rule(ops.eigvalsh, forward=_eigvalsh_forward)
+@rule(ops.eigvalsh, forward=eigh_svd.eigvalsh_forward)
 def eigvalsh(g: Array, saved: Array, UPLO: str | None, symmetrize_input: bool) -> Array:
     g_a = hermitian_part(product(jnp.conj(saved) * g[..., None, :], saved.mT))
     return read_hermitian_cotangent(g_a, UPLO, symmetrize_input)
 
 
-def _svd_forward(
-    a: Array,
-    full_matrices: bool,
-    compute_uv: bool,
-    hermitian: bool,
-    subset_by_index: tuple[int, int] | None,
-    canonical: bool,
-) -> tuple[Any, Factors]:
-    full_matrices = full_matrices and compute_uv
-    factors = ops.svd(a, full_matrices, True, hermitian, subset_by_index, canonical=canonical)
-    return factors if compute_uv else factors[1], factors
-
-
-@rule(ops.svd, forward=_svd_forward)
-def svd(g: Any, saved: Factors, compute_uv: bool, hermitian: bool, canonical: bool) -> Array:
+@rule(ops.svd, forward=eigh_svd.svd_forward, symbolic_zeros=True)
+def svd(
+    g: Any, saved: eigh_svd.Factors, compute_uv: bool, hermitian: bool, canonical: bool
+) -> Array:
     if not compute_uv:
-        g_a = _from_singular_values(g, saved)
+        g_a = eigh_svd.svdvals_cotangent(saved, g)
         return hermitian_part(g_a) if hermitian else g_a
-    (u, s, vh), (g_u, g_s, g_vh) = saved, g
-    if not hermitian:
-        return svd_cotangent(jnp.conj(u), s, vh.mT, g_u, g_s, adjoint(g_vh), canonical)
-    signs = jnp.sign(diagonal_of(product(vh, u)).real)
-    g_u = g_u + adjoint(g_vh) * signs[..., None, :]
-    return eigh_cotangent(s * signs, jnp.conj(u), g_s * signs, g_u, canonical)
+    u, s, vh = saved
+    cotangent = eigh_svd.hermitian_svd_cotangent if hermitian else eigh_svd.svd_cotangent
+    return cotangent(jnp.conj(u), s, vh.mT, g, canonical)
 
 
-def _svdvals_forward(x: Array) -> tuple[Array, Factors]:
-    factors = singular_factors(matrices(x), False, False, False)
-    return factors[1], factors
+@rule(ops.svdvals, forward=eigh_svd.svdvals_forward)
+def svdvals(g: Array, saved: eigh_svd.Factors) -> Array:
+    return eigh_svd.svdvals_cotangent(saved, g)
 
 
-@rule(ops.svdvals, forward=_svdvals_forward)
-def svdvals(g: Array, saved: Factors) -> Array:
-    return _from_singular_values(g, saved)
-
-
-def _from_singular_values(g: Array, factors: Factors) -> Array:
-    u, s, vh = factors
-    return jnp.conj(product(u * jnp.where(s == 0, 0, g)[..., None, :], vh))
-
-
-def _pinv_forward(
-    a: Array, rtol: Array | None, hermitian: bool, rcond: Array | None
-) -> tuple[Array, tuple[Array, Spectrum]]:
-    a, rtol, rcond = matrices(a), *lax.stop_gradient((rtol, rcond))
-    p, spectrum = pseudo_inverse(lax.stop_gradient(a), rtol, hermitian, rcond)
-    a = hermitian_part(a) if hermitian else a
-    return as_function_of(a, p, spectrum), (a, spectrum)
-
-
-@rule(ops.pinv, forward=_pinv_forward)
+@rule(ops.pinv, forward=_pinv.forward)
 def pinv(
-    g: Array, result: Array, saved: tuple[Array, Spectrum], hermitian: bool
+    g: Array, result: Array, saved: tuple[Array, _pinv.Spectrum], hermitian: bool
 ) -> tuple[Array, None, None]:
     a, spectrum = saved
-    g_a = pinv_derivative(a, result, spectrum, g.mT).mT
+    g_a = _pinv.derivative(a, result, spectrum, g.mT).mT
     return hermitian_part(g_a) if hermitian else g_a, None, None
 
 
-@rule(ops.expm)
+# The derivative of a matrix function, transposed, is that derivative between two transposes.
+
+
+@rule(ops.expm, forward=_expm.forward)
 def expm(g: Array, A: Array, upper_triangular: bool, max_squarings: int) -> Array:
-    """`exp(A + e g^T)` has the transposed cotangent as its coefficient of `e`, where `e**2 = 0`."""
-    A = jnp.triu(A) if upper_triangular else A
-    g_a = exponential((A, g.mT), _dual_product, max_squarings)[1].mT
+    g_a = _expm.derivative(jnp.triu(A) if upper_triangular else A, g.mT, max_squarings).mT
     return jnp.triu(g_a) if upper_triangular else g_a
 
 
-def _dual_product(x: Element, y: Element) -> Element:
-    return product(x[0], y[0]), product(x[0], y[1]) + product(x[1], y[0])
+@rule(ops.sqrtm, forward=sqrtm_logm.sqrtm_forward)
+def sqrtm(g: Array, result: Array, saved: Pair) -> Array:
+    return sqrtm_logm.sqrtm_derivative(None, result, saved, g.mT).mT
+
+
+@rule(ops.logm, forward=sqrtm_logm.logm_forward)
+def logm(g: Array, result: Array, saved: Pair) -> Array:
+    return sqrtm_logm.logm_derivative(None, result, saved, g.mT).mT
+
+
+@rule(ops.hermitian_function, forward=_hermitian_function.forward)
+def hermitian_function(
+    g: Array, f: Callable[..., Array], a: Array, args: tuple[Array, ...], saved: Pair
+) -> tuple[Array, tuple[Array, ...]]:
+    return _hermitian_function.cotangents(f, a, args, saved, g)
+
+
+@rule(ops.polar, forward=_polar.forward)
+def polar(g: Pair, a: Array, side: str, saved: tuple[Array, Pair]) -> Array:
+    """`P` is `U^H a`, or `a U^H` on the left."""
+    (u, stretch), g_u, g_p = saved, jnp.conj(g[0]), hermitian_part(jnp.conj(g[1]))
+    through_u, direct = (product(x, g_p) if side == "right" else product(g_p, x) for x in (a, u))
+    return jnp.conj(direct + _polar.unitary_derivative(a, u, stretch, g_u + through_u))

@@ -105,6 +105,8 @@ def test_types(rule):
                 continue
             if rule.op.name == "dot_product_attention" and expected[0][1].kind in "ib":
                 continue  # JAX truncates the probabilities to integers there, and we do not
+            if rule.op.name == "sqrtm" and not np.iscomplexobj(args[0]):  # JAX's is always complex
+                expected = types(lambda a: theirs(a).real, args, kwargs)
             given = jax.tree.map(lambda x: getattr(x, "dtype", x), (args, kwargs))
             assert types(rule.function, args, kwargs) == expected, (str(case), given)
             compared += 1

@@ -10,7 +10,7 @@ import pytest
 import scipy.linalg
 
 import refgrad
-from refgrad.rules.kernels import elimination
+from refgrad.rules.kernels import cholesky, elimination
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -107,14 +107,20 @@ def test_det_of_a_large_singular_matrix_does_not_underflow_on_the_way():
     assert_close(pull_back(jnp.ones(()))[0], expected, 1e-3)
 
 
-@pytest.mark.parametrize("name", ["lu_factors", "inverse_and_pivots", "cholesky_cotangent"])
-def test_blocks_give_what_whole_matrices_do(name):
+@pytest.mark.parametrize(
+    "kernel", [elimination.lu_factors, elimination.inverse_and_pivots, cholesky.cotangent]
+)
+def test_blocks_give_what_whole_matrices_do(kernel):
     a = normal(2, 7, 7, dtype=np.complex64)
-    args = [np.tril(a, -1) + 3 * np.eye(7, dtype=a.dtype), a] if "cholesky" in name else [a]
+    args = (
+        [np.tril(a, -1) + 3 * np.eye(7, dtype=a.dtype), a] if kernel is cholesky.cotangent else [a]
+    )
 
     def run(block):
-        result = getattr(elimination, name)(*args, block=block)
-        return (result[0], result[1].prod(-1)) if "pivots" in name else result
+        result = kernel(*args, block=block)
+        return (
+            (result[0], result[1].prod(-1)) if kernel is elimination.inverse_and_pivots else result
+        )
 
     jax.tree.map(assert_close, *jax.jit(lambda: (run(3), run(7)))())
 
@@ -139,6 +145,10 @@ def test_the_blocked_inverse_is_as_accurate_as_the_condition_allows():
         (lambda a: refgrad.eigh(a, canonical=True)[1], 0),
         (lambda a: refgrad.svd(a[:3], canonical=True)[2], 0),
         (refgrad.cholesky, 0.5),
+        (lambda a: refgrad.sqrtm(a + jnp.triu(a) - jnp.tril(a)), 0.5),
+        (lambda a: refgrad.logm(a + jnp.triu(a) - jnp.tril(a)), 0),
+        (lambda a: refgrad.hermitian_function(jnp.sqrt, a), 0.5),
+        (lambda a: refgrad.polar(a[:3])[0], 0),
     ],
 )
 def test_tiny_and_huge_matrices_scale_their_gradients(function, degree):
@@ -179,81 +189,195 @@ def test_complete_qr_differentiates_the_null_space_where_no_reflection_is_needed
     assert_right_gradient(projector, np.eye(4, 2, dtype=np.float32))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_complete_qr_differentiates_the_extra_columns_where_no_reflection_is_needed(dtype):
+    a = np.triu(normal(5, 2)).astype(dtype)
+    assert_right_gradient(lambda linalg, xp, a: linalg.qr(a, "complete")[0][:, 2:], a)
+
+
+def test_qr_of_a_tall_matrix_has_no_slope_for_a_zero_pivot():
+    a = normal(3, 2) * np.float32([1, 0])
+    assert_right_gradient(lambda linalg, xp, a: linalg.qr(a, "r")[0], a)
+    assert np.isnan(jax.grad(lambda a: refgrad.qr(a, "r")[1, 1])(a)).any()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: refgrad.qr(a)[0],
+        lambda a: refgrad.qr(a, "r"),
+        lambda a: refgrad.lu(a)[1],
+        lambda a: refgrad.slogdet(a)[1],
+        refgrad.inv,
+        refgrad.sqrtm,
+        refgrad.logm,
+        lambda a: refgrad.polar(a)[0],
+    ],
+)
+def test_a_singular_matrix_gets_no_finite_gradient_where_there_is_none(function):
+    a = np.diag(np.float32([0, 1, 2]))
+    assert not np.isfinite(cotangent(function, a, normal(*jax.eval_shape(function, a).shape))).all()
+
+
 def of_eigh(function):
     return lambda linalg, xp, a: function(xp, *linalg.eigh((a + adjoint(a)) / 2))
 
 
-AT_REPEATED_EIGENVALUES = {
+def of_svd(function, full_matrices=False):
+    return lambda linalg, xp, a: function(xp, *linalg.svd(a, full_matrices))
+
+
+def assert_nan_gradient(function, a):
+    ours = functools.partial(function, refgrad, jnp)
+    y = jax.eval_shape(ours, a)
+    assert np.isnan(cotangent(ours, a, normal(*y.shape, dtype=y.dtype, seed=2))).any()
+
+
+EIGENVALUES = np.float32([1, 1, 1, 3, 5, 5])
+REPEATED_EIGENVALUES = [np.diag(EIGENVALUES), with_spectrum(EIGENVALUES, dtype=np.complex64)]
+DETERMINED_BY_EIGH = {
     "eigenvalues": lambda xp, w, v: xp.sum(xp.exp(w)),
     "projector": lambda xp, w, v: v[:, :3] @ adjoint(v[:, :3]),
+    "masked projector": lambda xp, w, v: (v * (w > 2)) @ adjoint(v),
     "another vector": lambda xp, w, v: abs(v[:, 3]) ** 2,
+}
+UNDETERMINED_BY_EIGH = {
+    "a repeated vector": lambda xp, w, v: abs(v[:, 0] + xp.roll(v[:, 0], 1)) ** 2,
     "projector and eigenvalues": lambda xp, w, v: v[:, :3] @ adjoint(v[:, :3]) * xp.sum(w**2),
     "reconstruction": lambda xp, w, v: (v * w) @ adjoint(v),
     "whitening": lambda xp, w, v: (v / xp.sqrt(w)) @ adjoint(v),
-    "root and eigenvalues": lambda xp, w, v: (v * xp.sqrt(w)) @ adjoint(v) / xp.sum(w),
+    "logarithm": lambda xp, w, v: (v * xp.log(w)) @ adjoint(v),
+    "root and trace": lambda xp, w, v: (v * xp.sqrt(w)) @ adjoint(v) + xp.sum(w),
 }
 
 
-@pytest.mark.parametrize("name", AT_REPEATED_EIGENVALUES)
-def test_eigh_at_repeated_eigenvalues(name):
-    values = np.float32([2, 2, 2, 3, 5, 5])
-    function = of_eigh(AT_REPEATED_EIGENVALUES[name])
-    assert_right_gradient(function, np.diag(values))  # exactly repeated
-    assert_right_gradient(function, with_spectrum(values, dtype=np.complex64))  # up to rounding
+@pytest.mark.parametrize("name", DETERMINED_BY_EIGH)
+def test_eigh_is_right_at_repeated_eigenvalues_where_the_cotangents_suffice(name):
+    for a in REPEATED_EIGENVALUES:
+        assert_right_gradient(of_eigh(DETERMINED_BY_EIGH[name]), a)
 
 
-def test_eigh_recovers_a_matrix_function_under_a_level_cotangent():
-    root = of_eigh(lambda xp, w, v: (v * xp.sqrt(w)) @ v.T)
-    got = cotangent(lambda a: root(refgrad, jnp, a), 4 * jnp.eye(3), jnp.ones((3, 3)))
-    assert_close(got, np.full((3, 3), 0.25))
+@pytest.mark.parametrize("name", UNDETERMINED_BY_EIGH)
+def test_eigh_is_nan_at_repeated_eigenvalues_where_they_do_not(name):
+    for a in REPEATED_EIGENVALUES:
+        assert_nan_gradient(of_eigh(UNDETERMINED_BY_EIGH[name]), a)
+
+
+def test_cotangents_that_happen_to_be_zero_determine_nothing():
+    """An off-diagonal entry of `log(a)` at `I` has the cotangents of a constant, but slope 1/2."""
+
+    def entry(w, v):
+        return ((v * jnp.log(w)) @ v.T)[0, 1]
+
+    for g in jax.grad(entry, (0, 1))(*refgrad.eigh(jnp.eye(2))):
+        np.testing.assert_array_equal(g, 0)
+    assert np.isnan(jax.grad(lambda a: entry(*refgrad.eigh(a)))(jnp.eye(2))).all()
+
+
+@pytest.mark.parametrize("name", ["eigh", "svd"])
+def test_unused_vectors_stay_unused_under_transformations(name):
+    decompose, place = getattr(refgrad, name), int(name == "svd")
+
+    def loss(a, decompose=decompose):
+        return jnp.sum(decompose(a)[place] ** 2)
+
+    def in_scan(a):
+        return jax.lax.scan(lambda _, a: (None, loss(a)), None, a[None])[1].sum()
+
+    a, forward_mode = jnp.eye(3), functools.partial(loss, decompose=refgrad.with_jvp(decompose))
+    for f in (loss, jax.jit(loss), jax.checkpoint(loss), in_scan, forward_mode):
+        assert_close(jax.grad(f)(a), 2 * a)
+    assert_close(jax.grad(lambda a: jax.vmap(loss)(a).sum())(a[None]), 2 * a[None])
+    assert_close(jax.jacfwd(forward_mode)(a), 2 * a)
+
+
+def test_forward_mode_is_nan_for_the_repeated_vectors_alone():
+    a, change = np.diag(np.float32([1, 1, 3])), np.ones((3, 3), np.float32)
+    (_, v), (_, moved) = jax.jvp(refgrad.with_jvp(refgrad.eigh), (a,), (change,))
+    assert np.isnan(moved[:, :2]).all()
+    assert_close(moved[:, 2] * v[2, 2], [0.5, 0.5, 0])
+
+
+def test_a_repeated_eigenvalue_spoils_no_other_matrix_of_the_batch():
+    root = functools.partial(of_eigh(UNDETERMINED_BY_EIGH["whitening"]), refgrad, jnp)
+    batch, g = np.float32([np.eye(2), np.diag([1, 4])]), np.ones((2, 2, 2), np.float32)
+    assert_close(cotangent(jax.vmap(root), batch, g)[1], [[-1 / 2, -1 / 6], [-1 / 6, -1 / 16]])
 
 
 def test_eigh_keeps_small_eigenvalues_apart_when_the_cotangent_does():
     graded = np.diag(np.float32([1e-9, 3e-9, 1]))
     got = cotangent(lambda a: refgrad.eigh(a)[1][0, 1], graded, 1.0)
     np.testing.assert_allclose(got[0, 1], 0.5 / 2e-9, rtol=1e-5)
-    rebuilt = of_eigh(AT_REPEATED_EIGENVALUES["reconstruction"])
-    assert_right_gradient(rebuilt, with_spectrum([0, 0, 0, 1, 2]))
+    singular = with_spectrum([0, 0, 0, 1, 2])
+    assert_right_gradient(of_eigh(UNDETERMINED_BY_EIGH["reconstruction"]), singular)
+    assert_nan_gradient(of_eigh(lambda xp, w, v: (v * xp.exp(w)) @ v.T), singular)
 
 
-def test_no_rule_can_differentiate_every_function_at_a_repeated_eigenvalue():
-    """An off-diagonal entry of `a - I` at `I` has the cotangents of a constant, but slope 1/2."""
-
-    def entry(w, v):
-        return ((v * (w - 1)) @ v.T)[0, 1]
-
-    for g in jax.grad(entry, (0, 1))(*refgrad.eigh(jnp.eye(2))):
-        np.testing.assert_array_equal(g, 0)
-    np.testing.assert_array_equal(jax.grad(lambda a: entry(*refgrad.eigh(a)))(jnp.eye(2)), 0)
+def test_leading_pairs_have_a_gradient_where_rounding_parts_the_other_values():
+    top = of_eigh(lambda xp, w, v: xp.outer(v[:, -1], v[:, -1]) * w[-1] / xp.sum(w))
+    assert_right_gradient(top, with_spectrum([0, 0, 0, 1, 2]))
+    truncated = of_svd(lambda xp, u, s, vh: (u[:, :2] * s[:2]) @ vh[:2], full_matrices=True)
+    assert_right_gradient(truncated, with_spectrum([2, 1, 0, 0], (6, 4)))
 
 
-AT_REPEATED_SINGULAR_VALUES = {
+SINGULAR_VALUES = np.float32([2, 2, 1, 1])
+REPEATED_SINGULAR_VALUES = [
+    np.eye(5, 4, dtype=np.float32) * SINGULAR_VALUES,
+    with_spectrum(SINGULAR_VALUES, (4, 5), np.complex64),
+]
+DETERMINED_BY_SVD = {
+    "values": lambda xp, u, s, vh: xp.sum(xp.exp(s)),
     "polar factor": lambda xp, u, s, vh: u @ vh,
+    "projector": lambda xp, u, s, vh: u[:, :2] @ adjoint(u[:, :2]),
+}
+UNDETERMINED_BY_SVD = {
+    "a repeated vector": lambda xp, u, s, vh: abs(vh[0] + vh[0, ::-1] + xp.roll(vh[0], 1)) ** 2,
     "reconstruction": lambda xp, u, s, vh: (u * s) @ vh,
     "shrinkage": lambda xp, u, s, vh: (u * (s - 0.5)) @ vh / xp.sum(s),
-    "projector": lambda xp, u, s, vh: u[:, :2] @ adjoint(u[:, :2]),
-    "positive factor": lambda xp, u, s, vh: (adjoint(vh) * s) @ vh,
+    "rotation and stretch": lambda xp, u, s, vh: (u @ vh)[0] + (adjoint(vh) * s) @ vh,
 }
 
 
-@pytest.mark.parametrize("name", AT_REPEATED_SINGULAR_VALUES)
-def test_svd_at_repeated_singular_values(name):
-    def function(linalg, xp, a):
-        return AT_REPEATED_SINGULAR_VALUES[name](xp, *linalg.svd(a, full_matrices=False))
+@pytest.mark.parametrize("name", DETERMINED_BY_SVD)
+def test_svd_is_right_at_repeated_singular_values_where_the_cotangents_suffice(name):
+    for a in REPEATED_SINGULAR_VALUES:
+        assert_right_gradient(of_svd(DETERMINED_BY_SVD[name]), a)
 
-    values = np.float32([2, 2, 1, 1])
-    assert_right_gradient(function, np.eye(5, 4, dtype=np.float32) * values)
-    assert_right_gradient(function, with_spectrum(values, (4, 5), np.complex64))
+
+@pytest.mark.parametrize("name", UNDETERMINED_BY_SVD)
+def test_svd_is_nan_at_repeated_singular_values_where_they_do_not(name):
+    for a in REPEATED_SINGULAR_VALUES:
+        assert_nan_gradient(of_svd(UNDETERMINED_BY_SVD[name]), a)
+
+
+def test_svd_differentiates_a_rotation_whose_cotangent_is_a_pure_turn():
+    q = with_spectrum([1, 1, 1], (3, 3))
+    g = q @ (normal(3, 3) - normal(3, 3).T)
+    rotation = functools.partial(of_svd(DETERMINED_BY_SVD["polar factor"]), refgrad, jnp)
+    assert_close(cotangent(rotation, q, g), g)
 
 
 def test_svd_differentiates_the_range_and_null_space_of_a_rank_deficient_matrix():
-    def function(linalg, xp, a):
-        u, s, vh = linalg.svd(a)
-        truncated = (u[:, :2] * s[:2]) @ vh[:2]
-        return xp.hstack([u[:, 2:] @ u[:, 2:].T, truncated, xp.ones((6, 4)) @ vh[2:].T @ vh[2:]])
+    def projectors(xp, u, s, vh):
+        return xp.hstack([u[:, 2:] @ u[:, 2:].T, xp.ones((6, 4)) @ vh[2:].T @ vh[2:]])
 
+    function = of_svd(projectors, full_matrices=True)
     assert_right_gradient(function, with_spectrum([2, 1, 0, 0], (6, 4)))
     assert_right_gradient(function, np.eye(6, 4, dtype=np.float32) * np.float32([2, 1, 0, 0]))
+
+
+def test_one_zero_singular_value_is_repeated_unless_the_matrix_is_real_and_square():
+    rebuilt, square = of_svd(UNDETERMINED_BY_SVD["reconstruction"]), np.diag(np.float32([2, 1, 0]))
+    assert_right_gradient(rebuilt, square)
+    assert_nan_gradient(rebuilt, square.astype(np.complex64))
+    assert_nan_gradient(rebuilt, np.pad(square, [(0, 1), (0, 0)]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_the_extra_singular_vectors_have_a_gradient_only_as_a_space(dtype):
+    a = normal(40, 2, dtype=dtype)
+    assert_right_gradient(of_svd(lambda xp, u, s, vh: u[:, 2:] @ adjoint(u[:, 2:]) * s[0], True), a)
+    assert_nan_gradient(of_svd(lambda xp, u, s, vh: abs(u[:, 2]) ** 2, True), a)
 
 
 def test_svdvals_has_slope_zero_at_zero():
@@ -312,6 +436,197 @@ def test_expm_is_nan_beyond_its_squarings():
     assert np.isnan(refgrad.expm(-1e3 * jnp.eye(2), max_squarings=2)).all()
 
 
+def by_blocks(function, a, g):
+    """A matrix function of mpmath's, and its cotangent: a block of it at twice the size."""
+    n = len(a)
+    with mpmath.workdps(40):
+        both = function(mpmath.matrix(wide(np.block([[a, g.T], [0 * a, a]])).tolist()))
+    both = np.array(both.tolist(), complex)
+    return both[:n, :n], both[:n, n:].T
+
+
+def rotation_by(angle):
+    c, s = np.cos(angle), np.sin(angle)
+    return np.array([[c, -s, 0], [s, c, 0], [0, 0, 1]])
+
+
+@pytest.mark.parametrize("name", ["sqrtm", "logm"])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_sqrtm_and_logm_against_mpmath(name, dtype):
+    matrices = [
+        np.eye(3),
+        with_spectrum([1, 1, 2], dtype=dtype),
+        2 * np.eye(3) + np.eye(3, k=1),
+        np.diag([1e-6, 1, 1e4]),
+        np.array([[1, 100, 0], [0, 2, 1], [0, 0, 0.5]]),
+        rotation_by(1.5),
+        normal(3, 3, dtype=dtype) + 3 * np.eye(3),
+    ]
+    batch, g = np.array(matrices, dtype), normal(3, 3, dtype=dtype, seed=1)
+    y, pull_back = jax.vjp(getattr(refgrad, name), batch)
+    assert y.dtype == dtype
+    for a, *got in zip(batch, y, *pull_back(np.broadcast_to(g, y.shape))):
+        jax.tree.map(assert_close, tuple(got), by_blocks(getattr(mpmath, name), a, g))
+
+
+def test_sqrtm_and_logm_of_a_rotation_near_a_half_turn_stay_real():
+    a = np.float32(rotation_by(3.1))
+    assert_close(refgrad.sqrtm(a), rotation_by(1.55))
+    assert_close(refgrad.logm(a), [[0, -3.1, 0], [3.1, 0, 0], [0, 0, 0]])
+
+
+@pytest.mark.parametrize(("name", "f"), [("sqrtm", np.sqrt), ("logm", np.log)])
+def test_a_negative_eigenvalue_needs_a_complex_matrix(name, f):
+    function, values = getattr(refgrad, name), np.array([-2, -2, -1, 3.0])
+    batch = np.float32(
+        [with_spectrum(values), with_spectrum([-2, -2, 1, 3]), np.eye(4), np.full((4, 4), np.nan)]
+    )
+    y, pull_back = jax.vjp(function, batch)
+    for x in (y, *pull_back(jnp.ones_like(y))):
+        np.testing.assert_array_equal(np.isnan(x).mean((1, 2)), [1, 1, 0, 1])
+    expected = with_spectrum(f(values + 0j), dtype=np.complex64)
+    assert_close(function(with_spectrum(values, dtype=np.complex64)), expected)
+
+
+def test_sqrtm_of_a_singular_matrix():
+    x = normal(60, 20)
+    root = refgrad.sqrtm(x @ x.T)
+    assert_close(root @ root, x @ x.T, 1e-4)
+    np.testing.assert_array_equal(refgrad.sqrtm(np.diag([0, 0, 4])), np.diag([0, 0, 2]))
+    assert_close(refgrad.sqrtm(np.ones((4, 4), np.int32)), np.full((4, 4), 0.5), 1e-3)
+    assert np.isnan(refgrad.sqrtm(np.eye(2, k=1))).all()  # it has no root
+
+
+def divided_differences(f, w):
+    with mpmath.workdps(60):
+        w = [mpmath.mpf(float(x)) for x in w]
+        rows = [[mpmath.diff(f, x) if x == y else (f(x) - f(y)) / (x - y) for x in w] for y in w]
+    return np.array(rows, float)
+
+
+@pytest.mark.parametrize(
+    ("f", "exact", "w"),
+    [
+        (jnp.log, mpmath.log, [1e-9, 1e-7, 1, 2, 2, 2.000001, 2.001, 2.1, 2.7, 4]),
+        (refgrad.exp, mpmath.exp, [-5, 0, 1e-8, 1e-4, 0.3, 1, 1, 5]),
+        (lambda w: jnp.exp(w) - 1, mpmath.expm1, [0, 1e-8, 3e-8, 1e-5, 1]),
+        (lambda w: 1000 + jnp.tanh(w), mpmath.tanh, [0, 1e-3, 0.1, 0.3]),
+        (jnp.cos, mpmath.cos, [-9, -1, 1, 1.0001, 9]),
+        (jax.nn.relu, lambda w: max(w, 0), [-1, -1, -1e-6, 1e-6, 3e-6, 1]),
+        (lambda w: w > 1, lambda w: mpmath.mpf(w > 1), [0.5, 0.5, 0.99999, 1.00001]),
+    ],
+)
+def test_hermitian_function_has_divided_differences_that_do_not_cancel(f, exact, w):
+    a = np.diag(np.float32(w))
+    got = cotangent(lambda a: refgrad.hermitian_function(f, a), a, np.ones_like(a))
+    np.testing.assert_allclose(got, divided_differences(exact, np.diag(a)), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_hermitian_function_against_scipy(dtype):
+    def evolved(linalg, xp, a):
+        if xp is np:
+            return scipy.linalg.expm(0.5j * (a + adjoint(a)))
+        return refgrad.hermitian_function(lambda w: jnp.exp(1j * w), a)
+
+    a = with_spectrum([-1, 1, 1, 2], dtype=dtype)
+    assert_close(evolved(refgrad, jnp, a), evolved(None, np, a))
+    assert_right_gradient(evolved, a)
+
+
+def test_hermitian_function_differentiates_what_f_closes_over():
+    a, g = with_spectrum([1, 1, 2]), normal(3, 3)
+
+    def ours(t):
+        y = refgrad.hermitian_function(lambda w: refgrad.exp(t[0] * w), a + t[1] * (g + g.T))
+        return jnp.sum(y * g)
+
+    def by_series(t):
+        return jnp.sum(refgrad.expm(t[0] * (a + t[1] * (g + g.T))) * g)
+
+    t = jnp.array([0.7, 0.0])
+    assert_close(jax.grad(ours)(t), jax.grad(by_series)(t))
+    assert_close(jax.jit(jax.vmap(jax.grad(ours)))(t[None])[0], jax.grad(by_series)(t))
+    assert_close(jax.jit(jax.jacfwd(refgrad.with_jvp(ours)))(t), jax.grad(by_series)(t))
+    assert_close(jax.jit(jax.hessian(ours))(t), jax.jit(jax.hessian(by_series))(t))
+
+
+def test_hermitian_function_sees_a_closure_that_has_changed():
+    state = {}
+
+    def f(w):
+        return state["scale"] * w
+
+    def loss(scale):
+        state["scale"] = scale
+        return refgrad.hermitian_function(f, jnp.eye(2)).sum()
+
+    assert (loss(1.0), loss(2.0), jax.grad(loss)(3.0), jax.grad(loss)(4.0)) == (2, 4, 2, 2)
+
+
+def test_hermitian_function_refuses_a_third_derivative():
+    def f(t):
+        return refgrad.hermitian_function(jnp.exp, t * jnp.eye(2)).sum()
+
+    with pytest.raises(NotImplementedError, match="third derivative"):
+        jax.grad(jax.grad(jax.grad(f)))(1.0)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_polar_against_scipy(side):
+    def both(linalg, xp, a):
+        factors = (scipy.linalg if xp is np else linalg).polar(a, side)
+        return xp.concatenate([x.ravel() for x in factors])
+
+    for a in REPEATED_SINGULAR_VALUES:
+        assert_close(both(refgrad, jnp, a), both(None, np, a))
+        assert_right_gradient(both, a)
+
+
+@pytest.mark.parametrize(
+    "rebuilt",
+    [
+        lambda a: jnp.linalg.matrix_power(refgrad.sqrtm(a), 2),
+        lambda a: refgrad.expm(refgrad.logm(a)),
+        lambda a: refgrad.expm(refgrad.hermitian_function(jnp.log, a)) + (a - a.T) / 2,
+        lambda a: jnp.matmul(*refgrad.polar(a)),
+    ],
+    ids=["sqrtm", "logm", "hermitian_function", "polar"],
+)
+def test_matrix_functions_have_second_derivatives_at_repeated_values(rebuilt):
+    hessian = jax.jit(jax.hessian(lambda a: jnp.sum(rebuilt(a) ** 2) / 2))
+    for a in (
+        np.diag(np.float32([1, 1, 2])),
+        with_spectrum([1, 1, 2]),
+        with_spectrum([1, 1.001, 2]),
+    ):
+        assert_close(hessian(a).reshape(9, 9), np.eye(9), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "usual", "other"),
+    [
+        (refgrad.det, np.geomspace(0.5, 2, 161), np.arange(161) > 0),
+        (functools.partial(refgrad.pinv, rtol=0.1), [2, 1, 1e-7], [2, 1, 0.1]),
+        (refgrad.expm, [2, 1, 0], [50, 1, 0]),
+        (refgrad.logm, [2, 1, 1], [1e9, 1e8, 1e7]),
+    ],
+)
+def test_one_matrix_does_not_change_the_bits_of_another(function, usual, other):
+    a, b = with_spectrum(usual), with_spectrum(other)
+    g = normal(*jax.eval_shape(function, np.stack([a, a])).shape)
+    pull_back = jax.jit(lambda batch: cotangent(function, batch, g)[0])
+    np.testing.assert_array_equal(pull_back(np.stack([a, a])), pull_back(np.stack([a, b])))
+
+
+@pytest.mark.parametrize("name", ["svdvals", "slogdet", "det"])
+def test_inference_does_no_more_than_jax(name):
+    def work(function):
+        return jax.jit(function).lower(normal(170, 170)).compile().cost_analysis()["bytes accessed"]
+
+    assert work(getattr(refgrad, name)) <= work(getattr(jnp.linalg, name))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -322,6 +637,14 @@ def test_expm_is_nan_beyond_its_squarings():
         (lambda a: refgrad.pinv(a, 0.1, rcond=0.1), ValueError, "pinv: .*only one"),
         (lambda a: refgrad.qr(a, "raw"), NotImplementedError, "qr: mode 'raw'"),
         (lambda a: refgrad.svd(a, subset_by_index=(0, 1)), NotImplementedError, "svd: subset"),
+        (lambda a: refgrad.expm(a[:, :2], max_squarings=2.5), ValueError, "expm: max_squarings"),
+        (refgrad.logm, ValueError, "logm: expected square"),
+        (lambda a: refgrad.sqrtm(a[:, :2], 2), NotImplementedError, "sqrtm: blocksize"),
+        (lambda a: refgrad.polar(a, "up"), ValueError, "polar: side"),
+        (lambda a: refgrad.polar(a, method="newton"), ValueError, "polar: method"),
+        (lambda a: refgrad.polar(a, max_iterations=1), NotImplementedError, "polar: eps and max"),
+        (lambda a: refgrad.hermitian_function(a, a[:, :2]), TypeError, "f must be a function"),
+        (lambda a: refgrad.hermitian_function(lambda w: w * a, a[:, :2]), ValueError, "one number"),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):

@@ -51,6 +51,17 @@ def _dominant(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return diagonal + _noise(rng, shape, 0.6)
 
 
+def _right_half_plane(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    spin = _noise(rng, shape, 2).real
+    return _nearly_hermitian(rng, shape, 1) + spin - spin.mT
+
+
+def _repeated(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    n = shape[-1]
+    v = _orthonormal(rng, shape)
+    return (v * _spread(n)[np.arange(n) // 2 * 2]) @ v.mT + 0j
+
+
 CONDITIONED = Domain("conditioned", _conditioned)
 """Well-separated singular values between 1/2 and 2."""
 
@@ -59,6 +70,17 @@ DEFINITE = Domain("definite", lambda rng, shape: _nearly_hermitian(rng, shape, 1
 
 INDEFINITE = Domain("indefinite", lambda rng, shape: _nearly_hermitian(rng, shape, -1))
 """Close to Hermitian, with eigenvalues of both signs whose magnitudes are well separated."""
+
+RIGHT_HALF_PLANE = Domain("right_half_plane", _right_half_plane)
+"""Far from normal, with eigenvalues that have a positive real part and are mostly complex."""
+
+REPEATED = Domain("repeated", _repeated)
+"""Positive definite, with eigenvalues in pairs that are equal up to rounding."""
+
+ISOMETRIC = Domain("isometric", lambda rng, s: _with_singular_values(rng, s, np.ones(min(s[-2:]))))
+"""All singular values are equal up to rounding."""
+
+IDENTITY = Domain("identity", lambda rng, shape: np.broadcast_to(np.eye(*shape[-2:]) + 0j, shape))
 
 DOMINANT = Domain("dominant", _dominant)
 """Either triangle is well conditioned."""

@@ -1,21 +1,44 @@
 """Determinants and their cofactors, which may be out of range or belong to singular matrices."""
 
+import functools
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.formulas.matrices import on_diagonal, product, rows, substituted, triangles
-from refgrad.rules.kernels.elimination import inverse_and_pivots, swapped
+from refgrad.ops import linalg as ops
+from refgrad.ops.arguments.matrices import square_matrices
+from refgrad.ops.formulas.matrices import on_diagonal, product
+from refgrad.rules.kernels.elimination import inverse_and_pivots, is_large, swapped
+from refgrad.rules.kernels.triangles import rows, substituted, triangles
 
+TINY = 4  # the size up to which products are written out, and too short to leave the range
 HEADROOM = 100  # cofactors above 2**100 are scaled down until they have met the cotangent
 
 Scaled = tuple[Array, Array]  # `(x, exponent)` stands for `x * 2**exponent`
 
 
+def det_forward(a: Array, differentiated: bool) -> tuple[Array, Scaled | None]:
+    if not differentiated:
+        return ops.det(a), None
+    return det_and_cofactors(a) if is_large(square_matrices(a)) else (ops.det(a), cofactors(a))
+
+
+def slogdet_forward(a: Array, method: str | None, differentiated: bool) -> tuple[Any, Any]:
+    result: Any = ops.slogdet(a, method=method)
+    if not differentiated:
+        return result, None
+    transposed_inverse, pivots = inverse_and_pivots(a.mT)
+    if method != "qr":  # the pivots are at hand, so the compiler drops the second factorisation
+        result = result._make(sign_and_log(pivots))
+    return result, (result.sign, transposed_inverse)
+
+
 def sign_and_log(pivots: Array) -> tuple[Array, Array]:
-    """Of their product. Pivots that follow a zero one mean nothing."""
+    """The sign and log of the pivots' product. After a zero pivot, the others may be NaN."""
     singular, sizes = jnp.any(pivots == 0, -1), abs(pivots)
     signs = pivots / sizes if jnp.iscomplexobj(pivots) else jnp.sign(pivots)
     sign, log = signs.prod(-1), jnp.log(sizes).sum(-1)
@@ -32,9 +55,13 @@ def det_and_cofactors(a: Array) -> tuple[Array, Scaled]:
         mantissa = sign * jnp.exp(log - exponent * math.log(2))
         return mantissa[..., None, None] * inverse, exponent[..., None, None]
 
+    def each_its_own_way() -> Scaled:
+        choose = functools.partial(jnp.where, accurate[..., None, None])
+        return jax.tree.map(choose, from_inverse(), cofactors(a))
+
     condition = abs(a).max((-2, -1)) * abs(inverse).max((-2, -1))
-    accurate = jnp.all((condition < jnp.finfo(a.dtype).eps ** -0.5) & jnp.isfinite(log))
-    return sign * jnp.exp(log), lax.cond(accurate, from_inverse, lambda: cofactors(a))
+    accurate = (condition < jnp.finfo(a.dtype).eps ** -0.5) & jnp.isfinite(log)
+    return sign * jnp.exp(log), lax.cond(accurate.all(), from_inverse, each_its_own_way)
 
 
 def cofactors(a: Array) -> Scaled:
@@ -84,7 +111,7 @@ def _adjugate(upper: Array) -> tuple[Array, Array, Array]:
     top = [second_det * first, -_times(_times(first, corner), second)]
     adjugate = jnp.block([top, [jnp.zeros_like(corner), first_det * second]])[..., :n, :n]
     det = first_det * second_det
-    if n <= 4:  # too few factors to leave the range
+    if n <= TINY:
         return adjugate, det, exponents.sum(0)
     exponent = _exponent(jnp.maximum(abs(adjugate).max((-2, -1), keepdims=True), abs(det)))
     return adjugate * 2.0**-exponent, det * 2.0**-exponent, exponents.sum(0) + exponent
@@ -92,7 +119,9 @@ def _adjugate(upper: Array) -> tuple[Array, Array, Array]:
 
 def _times(a: Array, b: Array) -> Array:
     """XLA's matrix product has an overhead for each matrix, which tiny ones do not repay."""
-    return (a[..., :, :, None] * b[..., None, :, :]).sum(-2) if a.shape[-1] <= 4 else product(a, b)
+    if a.shape[-1] > TINY:
+        return product(a, b)
+    return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
 
 
 def _exponent(size: Array) -> Array:

@@ -1,18 +1,17 @@
-"""Cotangents through eigenvectors and singular vectors, at repeated values too.
+"""Cotangents through eigenvectors and singular vectors.
 
-Two vectors turn into each other at a rate of one over the gap between their values. Where that
-gap is lost in rounding, so is the part of the cotangent that it divides, and the quotient means
-nothing. Its limit is then worked out from the rest of the cotangent, in `_limit`.
+Two vectors turn into each other at a rate of one over the gap between their values. At a repeated
+value the cotangent of that turn is divided by zero, and `_rate` decides what is known there.
 
-As in `factorizations`, the functions here take conjugated factors.
+As in `qr`, the cotangents take conjugated factors. `None` is the cotangent of an unused result.
 """
 
-from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from refgrad.core import Array
+from refgrad.ops import linalg as ops
 from refgrad.ops.formulas.matrices import (
     adjoint,
     diagonal_of,
@@ -21,52 +20,173 @@ from refgrad.ops.formulas.matrices import (
     product,
     skew_part,
 )
-from refgrad.ops.formulas.spectra import is_largest, largest_entries, reciprocal
-from refgrad.rules.kernels.factorizations import complement_cotangent
+from refgrad.ops.formulas.spectra import is_largest, largest_entries
+from refgrad.rules.kernels import qr
+from refgrad.rules.kernels.implicit import checked, reciprocal
 
-ROUNDING = 128  # ulps; LAPACK separates the copies of a repeated value by fewer
+REPEATED = 32  # ulps; LAPACK parts the copies of a repeated value by up to about 10
+ROUNDING = 128  # ulps of its terms, within which a cotangent that should be zero is computed
+
+Factors = tuple[Array, Array, Array]
 
 
-def eigh_cotangent(w: Array, v: Array, g_w: Array, g_v: Array, canonical: bool) -> Array:
+def eigvalsh_forward(a: Array, UPLO: str | None, symmetrize_input: bool) -> tuple[Array, Array]:
+    return ops.eigh(a, UPLO, symmetrize_input)
+
+
+def svd_forward(
+    a: Array,
+    full_matrices: bool,
+    compute_uv: bool,
+    hermitian: bool,
+    subset_by_index: tuple[int, int] | None,
+    canonical: bool,
+    differentiated: bool,
+) -> tuple[Any, Any]:
+    full_matrices, vectors = full_matrices and compute_uv, compute_uv or differentiated
+    factors = ops.svd(a, full_matrices, vectors, hermitian, subset_by_index, canonical=canonical)
+    return factors[1] if vectors and not compute_uv else factors, factors
+
+
+def svdvals_forward(x: Array, differentiated: bool) -> tuple[Array, Factors | None]:
+    if not differentiated:
+        return ops.svdvals(x), None
+    factors = ops.svd(x, full_matrices=False)
+    return factors[1], factors
+
+
+def svdvals_cotangent(factors: Factors, g: Array) -> Array:
+    u, s, vh = factors
+    return jnp.conj(product(u * jnp.where(s == 0, 0, g)[..., None, :], vh))
+
+
+def eigh_cotangent(
+    w: Array, v: Array, g_w: Array | None, g_v: Array | None, canonical: bool
+) -> Array:
+    if g_v is None:
+        return hermitian_part(_from_values(v, g_w, v))
     if canonical and jnp.iscomplexobj(v):
         g_v = g_v - _phase_cotangent(v, jnp.conj(v) * g_v)
-    return hermitian_part(product(v, _mixing(product(adjoint(v), g_v), w, g_w), adjoint(v)))
+    overlap = product(adjoint(v), g_v)
+    return hermitian_part(product(v, _turning_alike(overlap, overlap, w, g_w), adjoint(v)))
 
 
-def svd_cotangent(
-    u: Array, s: Array, v: Array, g_u: Array, g_s: Array, g_v: Array, canonical: bool
-) -> Array:
+def hermitian_svd_cotangent(u: Array, s: Array, v: Array, g: Any, canonical: bool) -> Array:
+    """`u` holds the eigenvectors, and `v` is `u` times the signs of the eigenvalues."""
+    (g_u, g_s, g_vh), signs = g, jnp.sign((jnp.conj(v) * u).sum(-2).real)
+    if g_vh is not None:
+        g_u = _or_zeros(g_u, u) + adjoint(g_vh) * signs[..., None, :]
+    return eigh_cotangent(s * signs, u, None if g_s is None else g_s * signs, g_u, canonical)
+
+
+def svd_cotangent(u: Array, s: Array, v: Array, g: Any, canonical: bool) -> Array:
     """For reduced or full factors."""
-    (u, g_u), (v, g_v) = (_reduced(x, g, s.shape[-1], canonical) for x, g in [(u, g_u), (v, g_v)])
+    (g_u, g_s, g_vh), k = g, s.shape[-1]
+    if g_u is None and g_vh is None:
+        return _from_values(u[..., :k], g_s, v[..., :k])
+    u, g_u = _reduced(u, _or_zeros(g_u, u), k, canonical)
+    v, g_v = _reduced(v, adjoint(_or_zeros(g_vh, v.mT)), k, canonical)
     left, right = product(adjoint(u), g_u), product(adjoint(v), g_v)
     if canonical and jnp.iscomplexobj(u):
         g_u = g_u - _phase_cotangent(u, diagonal_of(left + right)[..., None, :])
         left = product(adjoint(u), g_u)
 
-    # Turning both bases alike is an eigenproblem in s. Turning them against each other pairs each
-    # value with the negative of another. As in JAX, a change of phase goes to u alone.
-    opposed = jnp.where(on_diagonal(left), 2 * left, left - right)
-    sums = s[..., None, :] + s[..., :, None]
-    opposed = _as_identity(lambda x: jnp.where(_turn_is_lost(x, sums, s), 0, x), opposed)
-    core = _mixing(left + right, s, g_s) + _over(skew_part(opposed), sums)
-
+    terms, values_used = jnp.concatenate([left, right], -2), g_s is not None
+    core = _turning_alike(left + right, terms, s, g_s)
+    core += _turning_apart(left, right, terms, s, values_used)
     if u.shape[-2] > v.shape[-2]:
-        return product(product(u, core) + _leaving(u, s, g_u, left), adjoint(v))
+        return product(product(u, core) + _leaving(u, s, g_u, left, values_used), adjoint(v))
     if u.shape[-2] < v.shape[-2]:
-        return product(u, product(core, adjoint(v)) + adjoint(_leaving(v, s, g_v, right)))
+        leaving = _leaving(v, s, g_v, right, values_used)
+        return product(u, product(core, adjoint(v)) + adjoint(leaving))
     return product(u, core, adjoint(v))
+
+
+def _from_values(u: Array, g_values: Any, v: Array) -> Array:
+    return product(u * g_values[..., None, :], adjoint(v))
+
+
+def _turning_alike(overlap: Array, terms: Array, values: Array, g_values: Array | None) -> Array:
+    """The cotangent in the basis of the vectors `V`, given `overlap = V^H g_V`."""
+    diagonal, used = on_diagonal(overlap), g_values is not None
+    turn = jnp.where(diagonal, 0, skew_part(overlap))
+    core = _rate(turn, terms, values, values[..., :, None], ~diagonal, used)
+    return core if g_values is None else jnp.where(diagonal, g_values[..., None, :], core)
+
+
+def _turning_apart(left: Array, right: Array, terms: Array, s: Array, values_used: bool) -> Array:
+    """Turning the two bases against each other pairs each value with the negative of another.
+
+    As in JAX, a change of phase goes to `u` alone.
+    """
+    diagonal = on_diagonal(left)
+    turn = skew_part(jnp.where(diagonal, 2 * left, left - right))
+    pairs = ~diagonal | jnp.iscomplexobj(left)
+    return _rate(turn, terms, s, -s[..., :, None], pairs, values_used)
+
+
+def _leaving(basis: Array, s: Array, g: Array, overlap: Array, values_used: bool) -> Array:
+    """A singular vector may turn out of the span of the others, where the value is zero."""
+    outside = g - product(basis, overlap)
+    return _rate(outside, g, s, None, True, values_used)
+
+
+def _rate(
+    turn: Array, terms: Array, values: Array, others: Array | None, pairs: Any, values_used: bool
+) -> Array:
+    """`turn / (values - others)` at these `pairs`, with a column for each value.
+
+    `others` has a row for each value, or is `None` for zero. `turn` was summed from `terms`.
+
+    At a repeated value, a function of the vectors alone is either indifferent to the turn, which
+    then adds nothing, or it jumps. A function of the values too, such as `V f(w) V^H`, has `0 / 0`
+    there, and its limit depends on `f'`, which the cotangents do not hold. They may even be zero,
+    as where `f` is. Only across a gap that is not zero do zeros show that the vectors are left out.
+    """
+    eps, own = jnp.finfo(values.dtype).eps, values[..., None, :]
+    gaps = own if others is None else own - others
+    equal = pairs & (abs(gaps) <= REPEATED * eps * abs(own))
+    # Small values are only as exact as the largest, unless the matrix is graded. They count as
+    # distinct if the turn's cotangent tells them apart, since the quotient is then accurate.
+    close = pairs & (abs(gaps) <= REPEATED * eps * _largest(own, -1))
+
+    def settled(turn: Array, terms: Array) -> Array:
+        size = _largest(terms, -2)
+        size = size if others is None else jnp.maximum(size, size.mT)
+        level = abs(turn) <= (eps**0.5 if values_used else ROUNDING * eps) * size
+        known = (size == 0) & (gaps != 0) if values_used else level
+        return jnp.where(equal | (close & level), jnp.where(known, 0, jnp.nan), turn)
+
+    return checked(turn, settled, equal, terms) * reciprocal(gaps, gaps != 0)
 
 
 def _reduced(basis: Array, g: Array, k: int, canonical: bool) -> tuple[Array, Array]:
     """The first `k` vectors, and their cotangent with that of the others moved to them."""
     if basis.shape[-1] == k:
         return basis, g
-    first = basis[..., :k]
-    if not canonical:
-        return first, g[..., :k] + complement_cotangent(basis, g[..., k:], householder=False)
-    q, r = jnp.linalg.qr(first, "complete")
-    signs = diagonal_of(r)[..., None, :]
-    return first, g[..., :k] + complement_cotangent(q, g[..., k:], householder=True) * signs
+    first, rest, g_first, g_rest = basis[..., :k], basis[..., k:], g[..., :k], g[..., k:]
+    if canonical:
+        q, r = jnp.linalg.qr(first, "complete")
+        g_q = qr.complement_cotangent(q, qr.reflection_signs(first), g_rest)
+        return first, g_first + g_q * diagonal_of(r)[..., None, :]
+    moved = qr.orthogonality_cotangent(first, rest, g_rest)
+    return first, g_first + moved + _nan_unless_indifferent(rest, g_rest)
+
+
+def _nan_unless_indifferent(basis: Array, g: Array) -> Array | int:
+    """Zero if turning the vectors among themselves has no cotangent, and otherwise NaN.
+
+    That cotangent is applied to one irregular vector, since it would take cubic work to form.
+    """
+    count = basis.shape[-1]
+    if count == 1:
+        return 0
+    probe = jnp.cos(jnp.arange(count, dtype=basis.real.dtype))[:, None]
+    probed = product(g, probe)
+    there, back = product(adjoint(basis), probed), product(adjoint(g), product(basis, probe))
+    phases = (jnp.conj(basis) * g - jnp.conj(g) * basis).sum(-2)[..., None] * probe
+    terms, zero = jnp.concatenate([probed, back], -2), jnp.zeros_like(probe[0])
+    return _rate(there - back - phases, terms, zero, None, True, False).sum(-2, keepdims=True)
 
 
 def _phase_cotangent(vectors: Array, overlaps: Array) -> Array:
@@ -75,75 +195,9 @@ def _phase_cotangent(vectors: Array, overlaps: Array) -> Array:
     return jnp.where(is_largest(vectors), rate, 0)
 
 
-def _leaving(basis: Array, s: Array, g: Array, overlap: Array) -> Array:
-    """The part for singular vectors that turn out of the span of the others."""
-
-    def settled(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        g, outside = pair
-        return g, jnp.where(_is_lost(outside, g, s[..., None, :], s), 0, outside)
-
-    _, outside = _as_identity(settled, (g, g - product(basis, overlap)))
-    return _over(outside, s[..., None, :])
+def _largest(x: Array, axis: int) -> Array:
+    return abs(x).max(axis, keepdims=True, initial=0)
 
 
-def _mixing(overlap: Array, values: Array, g_values: Array) -> Array:
-    """The cotangent in the eigenbasis, given `overlap = V^H g_V`."""
-    gaps = values[..., None, :] - values[..., :, None]
-
-    def settled(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        overlap, direct = pair
-        lost = _turn_is_lost(overlap, gaps, values)
-        limit = _limit(overlap, diagonal_of(direct).real, lost)
-        return jnp.where(lost, 0, overlap), jnp.where(on_diagonal(direct), direct, limit)
-
-    direct = jnp.where(on_diagonal(overlap), g_values[..., None, :], jnp.zeros_like(overlap))
-    overlap, direct = _as_identity(settled, (overlap, direct))
-    return direct + _over(skew_part(overlap), gaps)
-
-
-def _limit(overlap: Array, g_values: Array, repeated: Array) -> Array:
-    """The cotangent within each eigenspace, for a function of `V f(w) V^H` and of `w`.
-
-    If `G` is that matrix's cotangent in the eigenbasis, the answer is `f' G`. There `overlap` is
-    `2 f G`, and `g_values` is `f' diag(G)` plus a constant. So the factor that is missing is the
-    slope of `g_values` against the diagonal of `overlap`. If that diagonal is level, the constant
-    is taken for zero.
-    """
-    size = _column_sizes(overlap).mT
-    block = _over(jnp.where(repeated, hermitian_part(overlap), 0), size)
-    level = diagonal_of(overlap).real[..., :, None]
-    runs = _over(jnp.where(repeated, level.mT - level, 0), size)
-    rises = g_values[..., None, :] - g_values[..., :, None]
-    spread, level = jnp.sum(runs**2, -1, keepdims=True), _over(level, size)
-    eps = jnp.finfo(spread.dtype).eps
-    fitted = jnp.sum(runs * rises, -1, keepdims=True) * reciprocal(spread, spread > eps)
-    through_zero = g_values[..., :, None] * reciprocal(level, level**2 > eps)
-    return hermitian_part(jnp.where(spread > eps, fitted, through_zero) * block)
-
-
-def _turn_is_lost(overlap: Array, gaps: Array, values: Array) -> Array:
-    lost = _is_lost(skew_part(overlap), overlap, gaps, values)
-    return lost | lost.mT
-
-
-def _is_lost(difference: Array, terms: Array, gaps: Array, values: Array) -> Array:
-    """Where `difference / gaps` divides by zero, or one rounding error by another."""
-    rounding = ROUNDING * jnp.finfo(values.dtype).eps
-    close = abs(gaps) <= rounding * _column_sizes(values[..., None])
-    return (gaps == 0) | (close & (abs(difference) <= rounding * _column_sizes(terms)))
-
-
-def _column_sizes(x: Array) -> Array:
-    return abs(x).max(-2, keepdims=True, initial=0)
-
-
-def _over(x: Array, y: Array) -> Array:
-    return x * reciprocal(y, y != 0)
-
-
-def _as_identity[T](adjust: Callable[[T], T], cotangents: T) -> T:
-    """`adjust(cotangents)`, which counts as the identity when the rule is transposed.
-
-    The adjustments are not linear, and change nothing unless values repeat.
-    """
-    return lax.custom_linear_solve(lambda x: x, cotangents, lambda _, x: adjust(x), lambda _, x: x)
+def _or_zeros(g: Array | None, like: Array) -> Array:
+    return jnp.zeros_like(like) if g is None else g

@@ -12,23 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.formulas.matrices import (
-    LU,
-    adjoint,
-    diagonal_of,
-    hermitian_part,
-    identity_like,
-    lower_half,
-    lu_solved,
-    product,
-    rows,
-    substituted,
-    undone,
-)
+from refgrad.ops.formulas.matrices import diagonal_of, identity_like, product
+from refgrad.rules.kernels.triangles import lu_solved, over, rows, substituted, undone
+
+LU = tuple[Array, Array, Array]  # the packed triangles, LAPACK's row swaps, and the rows' order
 
 LARGE = 160  # blocks pay above this size
 MOST_BLOCKS = 8  # each is compiled separately
-NARROWEST = 64
+NARROWEST = 64  # columns in a block
 
 
 def is_large(a: Array) -> bool:
@@ -48,11 +39,6 @@ def blocked_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
         return lax.platform_dependent(a, *rest, cpu=cpu, default=default)
 
     return chosen
-
-
-def over(b: Array, triangle: Array, *, lower: bool) -> Array:
-    """`b @ triangle**-1`, transposed for LAPACK as in `substituted`."""
-    return lax.linalg.triangular_solve(triangle.mT, b.mT, left_side=True, lower=not lower).mT
 
 
 @blocked_on_cpu
@@ -111,18 +97,3 @@ def swapped(swaps: Array) -> Array:
 
 def _signed_pivots(factors: Array, swaps: Array) -> Array:
     return jnp.where(swapped(swaps), -diagonal_of(factors), diagonal_of(factors))
-
-
-@blocked_on_cpu
-def cholesky_cotangent(lower: Array, g: Array, *, block: int) -> Array:
-    """The Hermitian part of `L^-H lower_half(L^H g) L^-1`, in a sixth of the work by blocks."""
-    if lower.shape[-1] <= block:
-        middle = over(lower_half(product(adjoint(lower), jnp.tril(g))), lower, lower=True)
-        options = {"lower": True, "transpose_a": True, "conjugate_a": True}
-        return hermitian_part(substituted(lower, middle, **options))
-    corner, below = lower[..., :block, :block], lower[..., block:, :block]
-    rest = cholesky_cotangent(lower[..., block:, block:], g[..., block:, block:], block=block)
-    side = over(g[..., block:, :block] / 2 - product(rest, below), corner, lower=True)
-    g_corner = g[..., :block, :block] - 2 * product(adjoint(side), below)
-    first = cholesky_cotangent(corner, g_corner, block=block)
-    return jnp.block([[first, adjoint(side)], [side, rest]])
