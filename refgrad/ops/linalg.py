@@ -35,6 +35,7 @@ from refgrad.ops.domains.matrices import (
     CONDITIONED,
     DEFINITE,
     DOMINANT,
+    GRADED,
     IDENTITY,
     INDEFINITE,
     ISOMETRIC,
@@ -175,7 +176,7 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
         case(values([[1.0, 2.0], [2.0, 4.0]])),
         case(REALS("b 0 0")),
         case(CONDITIONED("161 161")).only("float32"),
-        case(nearly_singular(1e-6)("161 161")).only("float32"),
+        case(GRADED("161 161")).only("float32"),
     ],
     dtypes=INEXACT,
 )

@@ -62,8 +62,15 @@ def _repeated(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return (v * _spread(n)[np.arange(n) // 2 * 2]) @ v.mT + 0j
 
 
+def _graded(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return _conditioned(rng, shape) * np.where(np.arange(shape[-1]) == 0, 1e-5, 1)
+
+
 CONDITIONED = Domain("conditioned", _conditioned)
 """Well-separated singular values between 1/2 and 2."""
+
+GRADED = Domain("graded", _graded)
+"""As `CONDITIONED`, but with a tiny first column, which makes the inverse huge."""
 
 DEFINITE = Domain("definite", lambda rng, shape: _nearly_hermitian(rng, shape, 1))
 """Close to positive definite, so that it matters which triangle is read."""
