@@ -63,7 +63,7 @@ class Call:
     def _fwd(self, arrays: Arrays, differentiated: bool = True) -> tuple[Any, Arrays]:
         working, saved = self._working(arrays), None
         if self.kernel:
-            available = {"differentiated": differentiated} | working | self.options
+            available: Arrays = {"differentiated": differentiated} | working | self.options
             wanted = inspect.signature(self.kernel).parameters
             result, saved = self.kernel(**{name: available[name] for name in wanted})
         else:

@@ -36,7 +36,7 @@ def completed(vectors: Array) -> Array:
 
 def canonical_svd(a: Array, full_matrices: bool, hermitian: bool) -> Any:
     """JAX's factors, with a positive largest entry in each column of `U`."""
-    factors = jnp.linalg.svd(a, full_matrices=False, hermitian=hermitian)
+    factors: Any = jnp.linalg.svd(a, full_matrices=False, hermitian=hermitian)
     turn = phases(factors.U)
     u, vh = factors.U * jnp.conj(turn), factors.Vh * turn.mT
     if full_matrices:
