@@ -106,7 +106,9 @@ def test_types(rule):
             if rule.op.name == "dot_product_attention" and expected[0][1].kind in "ib":
                 continue  # JAX truncates the probabilities to integers there, and we do not
             if rule.op.name == "sqrtm" and not np.iscomplexobj(args[0]):  # JAX's is always complex
-                expected = types(lambda a: theirs(a).real, args, kwargs)
+                expected = [
+                    (shape, jnp.result_type(*args, 1.0), weak) for shape, _, weak in expected
+                ]
             given = jax.tree.map(lambda x: getattr(x, "dtype", x), (args, kwargs))
             assert types(rule.function, args, kwargs) == expected, (str(case), given)
             compared += 1

@@ -619,6 +619,21 @@ def test_one_matrix_does_not_change_the_bits_of_another(function, usual, other):
     np.testing.assert_array_equal(pull_back(np.stack([a, a])), pull_back(np.stack([a, b])))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: refgrad.svd(a[..., :1])[0],
+        lambda a: refgrad.qr(a[..., :2], "r"),
+        lambda a: refgrad.hermitian_function(lambda w: w ** jnp.arange(2.0).sum(), a),
+        refgrad.logm,
+    ],
+)
+def test_gradients_keep_their_type_under_shard_map(function):
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], "batch"), jax.P("batch")
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
+    assert jax.eval_shape(jax.grad(lambda a: mapped(a).sum()), normal(2, 3, 3)).shape == (2, 3, 3)
+
+
 @pytest.mark.parametrize("name", ["svdvals", "slogdet", "det"])
 def test_inference_does_no_more_than_jax(name):
     def work(function):

@@ -185,7 +185,7 @@ def _nan_unless_indifferent(basis: Array, g: Array) -> Array | int:
     probed = product(g, probe)
     there, back = product(adjoint(basis), probed), product(adjoint(g), product(basis, probe))
     phases = (jnp.conj(basis) * g - jnp.conj(g) * basis).sum(-2)[..., None] * probe
-    terms, zero = jnp.concatenate([probed, back], -2), jnp.zeros_like(probe[0])
+    terms, zero = jnp.concatenate([probed, back], -2), jnp.zeros_like(back[..., 0, :].real)
     return _rate(there - back - phases, terms, zero, None, True, False).sum(-2, keepdims=True)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from refgrad.core import Array
@@ -20,6 +19,7 @@ from refgrad.core.partition import partition
 from refgrad.ops.arguments.closures import in_precision_of
 from refgrad.ops.formulas.matrices import adjoint, diagonal_of, hermitian_part, product
 from refgrad.rules.kernels.implicit import plus_vanishing
+from refgrad.rules.kernels.quadrature import mean_along
 
 NODES = 5  # of the quadrature, which is then accurate until the quotient is
 ROUNDING = 4  # ulps that `f` may be off by
@@ -92,17 +92,10 @@ def _divided(f: Function, x: Array, y: Array, size: Array) -> Array:
     that can tell. Where the slope is steady it may differ more, since `f` itself may cancel.
     """
     (f_x, slope_x), (f_y, slope_y), gap = _with_slope(f, x), _with_slope(f, y), x - y
-    points, weights = (
-        jnp.asarray(z, x.dtype).reshape(-1, *[1] * gap.ndim)
-        for z in np.polynomial.legendre.leggauss(NODES)
-    )
-    mean = (weights / 2 * _with_slope(f, y + (points + 1) / 2 * gap)[1]).sum(0)
+    mean = mean_along(lambda x: _with_slope(f, x)[1], y, gap, NODES)
 
-    eps, terms, mismatch = (
-        jnp.finfo(x.dtype).eps,
-        abs(f_x) + abs(f_y),
-        abs(mean * gap - (f_x - f_y)),
-    )
+    eps, terms = jnp.finfo(x.dtype).eps, abs(f_x) + abs(f_y)
+    mismatch = abs(mean * gap - (f_x - f_y))
     steady = jnp.maximum(abs(slope_x - mean), abs(slope_y - mean)) < STEADY * abs(mean)
     allowed = jnp.where(steady, eps**0.5 * (terms + size * abs(mean)), ROUNDING * eps * terms)
     by_slope = (gap == 0) | (mismatch <= allowed)

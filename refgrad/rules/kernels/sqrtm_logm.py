@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from refgrad.core import Array
@@ -18,6 +17,7 @@ from refgrad.ops.arguments.matrices import check_blocksize, square_matrices
 from refgrad.ops.formulas.matrices import adjoint, diagonal_of, identity_like, on_diagonal, product
 from refgrad.rules.kernels import expm
 from refgrad.rules.kernels.implicit import as_function_of, inverted
+from refgrad.rules.kernels.quadrature import mean_along
 from refgrad.rules.kernels.triangles import over, substituted
 
 NOISE = 16  # ulps of the norm, within which an eigenvalue that should be zero is computed
@@ -173,10 +173,8 @@ def _near_identity(t: Array, change: Array | None) -> tuple[Array, Array, Any]:
 
 
 def _integral(integrand: Callable[[Array], Array], x: Array) -> Array:
-    """Of `integrand(I + s x)` for `s` from 0 to 1, by Gauss and Legendre."""
-    points, weights = np.polynomial.legendre.leggauss(NODES[jnp.finfo(x.dtype).bits])
-    s, weights = (jnp.asarray(y, x.dtype)[:, None, None] for y in ((points + 1) / 2, weights / 2))
-    return (weights * jax.vmap(integrand)(identity_like(x) + s * x)).sum(0)
+    """Of `integrand(I + s x)` for `s` from 0 to 1."""
+    return mean_along(jax.vmap(integrand), identity_like(x), x, NODES[jnp.finfo(x.dtype).bits])
 
 
 def _norm(t: Array) -> Array:
