@@ -13,7 +13,6 @@ from refgrad.core import (
     Array,
     ArrayLike,
     Limitation,
-    accumulator,
     case,
     op,
     values,
@@ -492,8 +491,7 @@ def _phase(w: Array, time: Array) -> Array:
 
 def _with_closure_as_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     a = square_matrices(arguments["a"])
-    dtype = jnp.finfo(accumulator(a.dtype)).dtype
-    f, args = elementwise(arguments["f"], dtype, arguments.get("args", ()))
+    f, args = elementwise(arguments["f"], a, arguments.get("args", ()))
     return {"f": f, "a": a, "args": args}
 
 

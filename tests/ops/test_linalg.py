@@ -551,6 +551,27 @@ def test_hermitian_function_differentiates_what_f_closes_over():
     assert_close(jax.jit(jax.hessian(ours))(t), jax.jit(jax.hessian(by_series))(t))
 
 
+@pytest.mark.parametrize("sharded", [0, 1])
+def test_hermitian_function_differentiates_a_closure_under_shard_map(sharded):
+    def each(a, t):
+        return refgrad.hermitian_function(lambda w: jnp.exp(2 * t.sum() * w), a).sum()[None]
+
+    def loss(a, t):
+        specs = tuple(jax.P("batch") if i == sharded else jax.P() for i in range(2))
+        return jax.shard_map(each, mesh=mesh, in_specs=specs, out_specs=jax.P("batch"))(a, t).sum()
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "batch")
+    w, t = (
+        np.linspace(1, 2, mesh.size, dtype=np.float32),
+        np.linspace(0.1, 0.3, mesh.size, dtype=np.float32),
+    )
+    rates = 2 * (t[:, None] if sharded else t.sum())
+    slopes = 2 * w * np.exp(rates * w)
+    g_a, g_t = jax.jit(jax.grad(loss, (0, 1)))(w[:, None, None], t)
+    assert_close(g_a.ravel(), np.atleast_2d(rates * np.exp(rates * w)).sum(0))
+    assert_close(g_t, slopes.sum(-1))
+
+
 def test_hermitian_function_sees_a_closure_that_has_changed():
     state = {}
 

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
-from refgrad.core import Array, ArrayLike, DTypeLike, widened
+from refgrad.core import Array, ArrayLike, accumulator, widened
+from refgrad.core.dtypes import is_inexact
+from refgrad.core.sharding import varying_alike
 
 
 @dataclass(frozen=True)
@@ -26,26 +28,38 @@ class Elementwise:
     def __call__(self, x: Array, *arrays: Array) -> Array:
         def at(x: Array) -> Array:
             inputs = (*arrays[: self.place], x, *arrays[self.place :])
-            as_traced = (y.astype(like.dtype) for y, like in zip(inputs, self.program.in_avals))  # type: ignore[attr-defined]
-            return jax.core.eval_jaxpr(self.program, [], *as_traced)[0]
+            typed = map(_as_traced, inputs, self.program.in_avals)
+            return jax.core.eval_jaxpr(self.program, [], *typed)[0]
 
         return jnp.vectorize(at)(x)
 
 
 def elementwise(
-    f: Callable[..., Any], dtype: DTypeLike, args: Sequence[ArrayLike]
+    f: Callable[..., Any], a: Array, args: Sequence[ArrayLike]
 ) -> tuple[Elementwise, tuple[Array, ...]]:
-    """`f(x, *args)` for `x` of this dtype, and all the arrays that it takes after `x`."""
+    """`f(x, *args)` for an eigenvalue `x` of `a`, and all the arrays that it takes after `x`."""
     if not callable(f):
         raise TypeError(f"f must be a function, got a {type(f).__name__}")
     arrays = [widened(jnp.asarray(x)) for x in args]
-    # A new lambda escapes JAX's cache of traces, which would keep what `f` closed over before.
-    trace = jax.make_jaxpr(lambda *xs: f(*xs))
-    program = trace(jax.ShapeDtypeStruct((), dtype), *arrays)
+
+    def traced(*others: Any) -> Jaxpr:
+        x, _ = varying_alike((jnp.zeros((), jnp.finfo(accumulator(a.dtype)).dtype), others))
+        # A new lambda escapes JAX's cache of traces, which would keep what `f` closed over before.
+        return jax.make_jaxpr(lambda *xs: f(*xs))(x, *arrays)
+
+    # Under `shard_map`, `x` will vary over every axis that any array does, the closure's included.
+    program = traced(a, arrays, traced(a, arrays).consts)
     if (shapes := [y.shape for y in program.out_avals]) != [()]:
         raise ValueError(f"f must map one number to one number, but gave the shapes {shapes}")
     bare = program.replace(constvars=program.constvars)  # takes the constants as inputs
     return Elementwise(f, str(bare), bare, len(program.consts)), (*program.consts, *arrays)
+
+
+def _as_traced(x: Array, like: Any) -> Array:
+    """Undoes the engine's casts: to float32, and from replicated to varying under `shard_map`."""
+    if replicated := tuple(jax.typeof(x).mat.varying - like.mat.varying):
+        x = jax.lax.pmean(x, replicated) if is_inexact(x) else jax.lax.pmax(x, replicated)
+    return x.astype(like.dtype)
 
 
 def in_precision_of(x: Array, y: Array) -> Array:
