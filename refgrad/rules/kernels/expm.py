@@ -12,20 +12,37 @@ import jax.numpy as jnp
 from jax import lax
 
 from refgrad.core import Array
-from refgrad.ops.support.matrices import identity_like, product
+from refgrad.ops.arguments.matrices import check_count, square_matrices
+from refgrad.ops.formulas.matrices import identity_like, product
 
 Element = tuple[Array, ...]
 Times = Callable[[Element, Element], Element]
 
 EXTRA_SQUARINGS = 4  # JAX's count is for Padé approximants, which reach 2**4 times further
 MOST_SAVED = 24  # keeps the fourth power of 2**saved within float32
+TERMS = {32: 12, 64: 20}  # by a float's bits: the first term left out is below its rounding
 
 
-def matrix_product(x: Element, y: Element) -> Element:
+def forward(A: Array, upper_triangular: bool, max_squarings: int) -> tuple[Array, None]:
+    check_count("max_squarings", max_squarings)
+    A = square_matrices(A)
+    return _exponential((jnp.triu(A) if upper_triangular else A,), _times, max_squarings)[0], None
+
+
+def derivative(a: Array, change: Array, max_squarings: int) -> Array:
+    """The coefficient of `e` in `exp(a + e * change)`, where `e**2 = 0`."""
+    return _exponential((a, change), _dual_times, max_squarings)[1]
+
+
+def _times(x: Element, y: Element) -> Element:
     return (product(*x, *y),)
 
 
-def exponential(x: Element, times: Times, max_squarings: int) -> Element:
+def _dual_times(x: Element, y: Element) -> Element:
+    return product(x[0], y[0]), product(x[0], y[1]) + product(x[1], y[0])
+
+
+def _exponential(x: Element, times: Times, max_squarings: int) -> Element:
     """`exp(x)` under the product `times`, or NaN where it needs too many squarings."""
     halvings = jnp.maximum(jnp.ceil(_log_norm(x)), 0)
     x = _scaled(x, 2.0**-halvings)
@@ -55,7 +72,7 @@ def _scaled(x: Element, factor: Array) -> Element:
 def _taylor(powers: list[Element], times: Times) -> Element:
     """Horner's scheme in the fourth power, to the degree that the dtype needs at norm 1."""
     *lower, fourth = powers
-    terms = 20 if jnp.finfo(fourth[0].dtype).bits == 64 else 12
+    terms = TERMS[jnp.finfo(fourth[0].dtype).bits]
 
     def four_terms(first: int) -> Element:
         c0, c1, c2, c3 = (1 / math.factorial(first + k) for k in range(4))
