@@ -1,1 +1,0 @@
-"""Formulas and tuned kernels that the rules are built from."""
