@@ -283,7 +283,8 @@ def eigh(
     the eigenspace, such as a projector. A function of both has a gradient that the cotangents do
     not determine, and gets NaN: write `V f(w) V^H` as `hermitian_function(f, a)`. The exception is
     a function that leaves out the repeated vectors, where rounding has parted their values. In
-    forward mode, the repeated vectors have NaN tangents.
+    forward mode, the repeated vectors have NaN tangents. Take values and vectors from one call: the
+    rule cannot see values from elsewhere, and would take the function for one of the vectors alone.
     """
     check_choice("UPLO", UPLO, None, "L", "U")
     a = read_hermitian(square_matrices(a), UPLO, symmetrize_input)

@@ -126,9 +126,10 @@ class Jittering(Widening):
 
     def _rounded(self, x: Any, amplitude: Any) -> Any:
         salt = self.noise.salt + np.uint64(next(self.sites) << 32)
-        return x + lax.stop_gradient(
-            jnp.where(jnp.isinf(x), 0, x) * amplitude * scrambled(jnp.asarray(x), salt)
-        )
+        share = scrambled(jnp.asarray(x), salt)
+        if jnp.iscomplexobj(x):  # a product's parts cancel, so its rounding turns it too
+            share = (share + 1j * scrambled(jnp.asarray(x), ~salt)) / np.sqrt(2)
+        return x + lax.stop_gradient(jnp.where(jnp.isinf(x), 0, x) * amplitude * share)
 
 
 class JitteringForward(Jittering, Differentiable):
