@@ -74,7 +74,7 @@ CONSTANTS = {
     "APPROXIMATION": from_the_corpus("gelu_tanh_slope_in_bfloat16"),
     "FLUSHED": from_the_corpus("softmax_cancels_in_float64"),
     "SAFETY": from_the_corpus("float64_cancellation"),
-    "ESTIMATE_SAFETY": from_the_corpus("opaque_ties_shared"),
+    "ESTIMATE_SAFETY": from_the_corpus("opaque_float16"),
     "BIAS": hidden_third,
     "SOLVER_ERROR": from_the_corpus("conjugate_gradients"),
     "SOLVER_GAIN": loose_solvers,
