@@ -429,17 +429,20 @@ def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 1
     return exponential(jnp.triu(A) if upper_triangular else A, max_squarings + 4)
 
 
+PRINCIPAL_BRANCH_CASES = [
+    case(RIGHT_HALF_PLANE("n n")).bench(n=128),
+    case(DEFINITE("b n n")).bench("batch", b=256, n=8),
+    case(REPEATED("n n")),
+    case(IDENTITY("b n n")),
+    case(JORDAN_BLOCK),
+    case(values([[-1.0, 2.0], [-2.0, -1.0]])).only("float32", "float64"),
+    case(RIGHT_HALF_PLANE("1 1")),
+    case(REALS("0 n n")),
+]
+
+
 @op(
-    cases=[
-        case(RIGHT_HALF_PLANE("n n")).bench(n=128),
-        case(DEFINITE("b n n")).bench("batch", b=256, n=8),
-        case(REPEATED("n n")),
-        case(IDENTITY("b n n")),
-        case(JORDAN_BLOCK),
-        case(values([[-1.0, 2.0], [-2.0, -1.0]])).only("float32", "float64"),
-        case(RIGHT_HALF_PLANE("1 1")),
-        case(REALS("0 n n")),
-    ],
+    cases=PRINCIPAL_BRANCH_CASES,
     dtypes=INEXACT,
     limitations=NEEDS_SCHUR,
     prepare=in_floats("A"),
@@ -457,16 +460,7 @@ def sqrtm(A: ArrayLike, blocksize: int = 1) -> Array:
 
 
 @op(
-    cases=[
-        case(RIGHT_HALF_PLANE("n n")).bench(n=128),
-        case(DEFINITE("b n n")).bench("batch", b=256, n=8),
-        case(REPEATED("n n")),
-        case(IDENTITY("b n n")),
-        case(JORDAN_BLOCK),
-        case(values([[-1.0, 2.0], [-2.0, -1.0]])).only("float32", "float64"),
-        case(RIGHT_HALF_PLANE("1 1")),
-        case(REALS("0 n n")),
-    ],
+    cases=PRINCIPAL_BRANCH_CASES,
     dtypes=INEXACT,
     limitations=NEEDS_SCHUR,
     prepare=in_floats("A"),
