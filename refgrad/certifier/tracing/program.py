@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
+from refgrad.certifier.tracing.devices import on_host
 from refgrad.certifier.tracing.failures import users_code
 
 type Flat = Callable[[list[Any], list[Any]], list[Any]]  # from variables and constants to results
@@ -32,6 +34,7 @@ class Program:
             traced = jax.jit(function).trace(*args)
             lowered = traced.lower()
         self.jaxpr: Jaxpr = traced.jaxpr
+        _start_compiler()
         pool = ThreadPoolExecutor(1)
         self.compiled = pool.submit(lowered.compile, compiler_options)
         pool.shutdown(wait=False)
@@ -39,6 +42,14 @@ class Program:
     def __call__(self, *args: Any) -> Any:
         with jax.enable_x64(self.x64):
             return jax.block_until_ready(self.compiled.result()(*args))
+
+
+@cache
+def _start_compiler() -> None:
+    """XLA registers the CPU with LLVM on first use. When it does so to load a cached program it
+    holds no lock, and another thread that compiles just then can crash."""
+    with on_host():
+        jax.jit(lambda: 0).lower().compile()
 
 
 class UsersProgram:
