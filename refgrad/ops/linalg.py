@@ -279,12 +279,11 @@ def eigh(
     still. `canonical` makes each vector's largest entry real and positive instead.
 
     At eigenvalues that repeat, exactly or within 32 ulps, the gradient is right for a function of
-    the eigenvalues alone, and for one of the vectors alone that does not depend on the basis of
-    the eigenspace, such as a projector. A function of both has a gradient that the cotangents do
-    not determine, and gets NaN: write `V f(w) V^H` as `hermitian_function(f, a)`. The exception is
-    a function that leaves out the repeated vectors, where rounding has parted their values. In
-    forward mode, the repeated vectors have NaN tangents. Take values and vectors from one call: the
-    rule cannot see values from elsewhere, and would take the function for one of the vectors alone.
+    the eigenvalues alone. One that uses any vector has a gradient that the cotangents do not
+    determine, and gets NaN, unless it leaves out the repeated vectors and rounding has parted their
+    values. `hermitian_function` is right there: write `V f(w) V^H` as `hermitian_function(f, a)`,
+    and a projector as `hermitian_function(lambda w: w > cut, a)`. In forward mode, the repeated
+    vectors have NaN tangents.
     """
     check_choice("UPLO", UPLO, None, "L", "U")
     a = read_hermitian(square_matrices(a), UPLO, symmetrize_input)
@@ -346,8 +345,8 @@ def svd(
     positive, and takes the extra vectors from `qr`, so that they have a gradient.
 
     At repeated singular values the gradient is as `eigh` states: right for a function of `S` alone,
-    for projectors and for `U @ Vh`, and NaN for a function of both values and vectors. `polar` is
-    right there. A zero singular value counts as repeated unless the matrix is real and square.
+    and NaN for one that uses vectors. `polar` gives `U @ Vh`, and is right there. A zero singular
+    value counts as repeated unless the matrix is real and square.
     """
     a = square_matrices(a) if hermitian else matrices(a)
     if subset_by_index not in (None, (0, min(a.shape[-2:]))):

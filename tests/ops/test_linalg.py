@@ -235,13 +235,9 @@ def assert_nan_gradient(function, a):
 
 EIGENVALUES = np.float32([1, 1, 1, 3, 5, 5])
 REPEATED_EIGENVALUES = [np.diag(EIGENVALUES), with_spectrum(EIGENVALUES, dtype=np.complex64)]
-DETERMINED_BY_EIGH = {
-    "eigenvalues": lambda xp, w, v: xp.sum(xp.exp(w)),
+UNDETERMINED_BY_EIGH = {
     "projector": lambda xp, w, v: v[:, :3] @ adjoint(v[:, :3]),
     "masked projector": lambda xp, w, v: (v * (w > 2)) @ adjoint(v),
-    "another vector": lambda xp, w, v: abs(v[:, 3]) ** 2,
-}
-UNDETERMINED_BY_EIGH = {
     "a repeated vector": lambda xp, w, v: abs(v[:, 0] + xp.roll(v[:, 0], 1)) ** 2,
     "projector and eigenvalues": lambda xp, w, v: v[:, :3] @ adjoint(v[:, :3]) * xp.sum(w**2),
     "reconstruction": lambda xp, w, v: (v * w) @ adjoint(v),
@@ -251,16 +247,56 @@ UNDETERMINED_BY_EIGH = {
 }
 
 
-@pytest.mark.parametrize("name", DETERMINED_BY_EIGH)
-def test_eigh_is_right_at_repeated_eigenvalues_where_the_cotangents_suffice(name):
+def test_a_function_of_repeated_eigenvalues_alone_is_right():
     for a in REPEATED_EIGENVALUES:
-        assert_right_gradient(of_eigh(DETERMINED_BY_EIGH[name]), a)
+        assert_right_gradient(of_eigh(lambda xp, w, v: xp.sum(xp.exp(w))), a)
 
 
 @pytest.mark.parametrize("name", UNDETERMINED_BY_EIGH)
-def test_eigh_is_nan_at_repeated_eigenvalues_where_they_do_not(name):
+def test_a_function_of_repeated_eigenvectors_is_nan(name):
     for a in REPEATED_EIGENVALUES:
         assert_nan_gradient(of_eigh(UNDETERMINED_BY_EIGH[name]), a)
+
+
+EIGENVALUES_FROM_ELSEWHERE = {
+    "eigvalsh": lambda a, v: refgrad.eigvalsh(a),
+    "another eigh": lambda a, v: refgrad.eigh(a)[0],
+    "Rayleigh quotients": lambda a, v: jnp.diagonal(adjoint(v) @ a @ v).real,
+}
+
+
+@pytest.mark.parametrize("source", EIGENVALUES_FROM_ELSEWHERE)
+def test_eigh_is_right_or_nan_with_eigenvalues_from_elsewhere(source):
+    def logarithm(linalg, xp, a):
+        a = (a + adjoint(a)) / 2
+        w, v = linalg.eigh(a)
+        w = w if xp is np else EIGENVALUES_FROM_ELSEWHERE[source](a, v)
+        return (v * xp.log(w)) @ adjoint(v)
+
+    assert_right_gradient(logarithm, with_spectrum([1, 2, 4]))
+    for a in (np.eye(2, dtype=np.float32), *REPEATED_EIGENVALUES):
+        assert_nan_gradient(logarithm, a)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda w, cut: w > cut,
+        lambda w, cut: jnp.where(w > cut, 1, 0),
+        lambda w, cut: jnp.heaviside(w - cut, 0.5),
+    ],
+    ids=["bool", "int", "float"],
+)
+def test_a_step_function_gives_a_projector_at_repeated_eigenvalues(step):
+    def projector(linalg, xp, a):
+        if xp is np:
+            return of_eigh(UNDETERMINED_BY_EIGH["masked projector"])(linalg, xp, a)
+        cut = refgrad.eigvalsh(a)[2:4].mean()
+        return refgrad.hermitian_function(lambda w: step(w, cut), a)
+
+    for a in (*REPEATED_EIGENVALUES, with_spectrum([0, 0, 0, 4, 4, 4])):
+        assert_close(projector(refgrad, jnp, a), projector(np.linalg, np, a))
+        assert_right_gradient(projector, a)
 
 
 def test_cotangents_that_happen_to_be_zero_determine_nothing():
@@ -313,6 +349,14 @@ def test_eigh_keeps_small_eigenvalues_apart_when_the_cotangent_does():
     assert_nan_gradient(of_eigh(lambda xp, w, v: (v * xp.exp(w)) @ v.T), singular)
 
 
+def test_another_vector_has_a_gradient_only_where_the_repeated_values_are_parted():
+    """At an exact tie, adding `V f(w) V^H` with `f = 0` there would leave its cotangents alone."""
+    last = of_eigh(lambda xp, w, v: xp.outer(v[:, -1], v[:, -1]))
+    assert_right_gradient(last, np.diag(np.float32([1, 1 + 2**-23, 3])))
+    assert_right_gradient(last, with_spectrum([0, 0, 0, 1, 2]))
+    assert_nan_gradient(last, np.diag(np.float32([1, 1, 3])))
+
+
 def test_leading_pairs_have_a_gradient_where_rounding_parts_the_other_values():
     top = of_eigh(lambda xp, w, v: xp.outer(v[:, -1], v[:, -1]) * w[-1] / xp.sum(w))
     assert_right_gradient(top, with_spectrum([0, 0, 0, 1, 2]))
@@ -325,12 +369,9 @@ REPEATED_SINGULAR_VALUES = [
     np.eye(5, 4, dtype=np.float32) * SINGULAR_VALUES,
     with_spectrum(SINGULAR_VALUES, (4, 5), np.complex64),
 ]
-DETERMINED_BY_SVD = {
-    "values": lambda xp, u, s, vh: xp.sum(xp.exp(s)),
+UNDETERMINED_BY_SVD = {
     "polar factor": lambda xp, u, s, vh: u @ vh,
     "projector": lambda xp, u, s, vh: u[:, :2] @ adjoint(u[:, :2]),
-}
-UNDETERMINED_BY_SVD = {
     "a repeated vector": lambda xp, u, s, vh: abs(vh[0] + vh[0, ::-1] + xp.roll(vh[0], 1)) ** 2,
     "reconstruction": lambda xp, u, s, vh: (u * s) @ vh,
     "shrinkage": lambda xp, u, s, vh: (u * (s - 0.5)) @ vh / xp.sum(s),
@@ -338,32 +379,75 @@ UNDETERMINED_BY_SVD = {
 }
 
 
-@pytest.mark.parametrize("name", DETERMINED_BY_SVD)
-def test_svd_is_right_at_repeated_singular_values_where_the_cotangents_suffice(name):
+def test_a_function_of_repeated_singular_values_alone_is_right():
     for a in REPEATED_SINGULAR_VALUES:
-        assert_right_gradient(of_svd(DETERMINED_BY_SVD[name]), a)
+        assert_right_gradient(of_svd(lambda xp, u, s, vh: xp.sum(xp.exp(s))), a)
 
 
 @pytest.mark.parametrize("name", UNDETERMINED_BY_SVD)
-def test_svd_is_nan_at_repeated_singular_values_where_they_do_not(name):
+def test_a_function_of_repeated_singular_vectors_is_nan(name):
     for a in REPEATED_SINGULAR_VALUES:
         assert_nan_gradient(of_svd(UNDETERMINED_BY_SVD[name]), a)
 
 
-def test_svd_differentiates_a_rotation_whose_cotangent_is_a_pure_turn():
+SINGULAR_VALUES_FROM_ELSEWHERE = {
+    "svdvals": lambda a, u, vh: refgrad.svdvals(a),
+    "another svd": lambda a, u, vh: refgrad.svd(a, compute_uv=False),
+    "Rayleigh quotients": lambda a, u, vh: jnp.diagonal(adjoint(u) @ a @ adjoint(vh)).real,
+}
+
+
+@pytest.mark.parametrize("source", SINGULAR_VALUES_FROM_ELSEWHERE)
+def test_svd_is_right_or_nan_with_singular_values_from_elsewhere(source):
+    def squared(linalg, xp, a):
+        u, s, vh = linalg.svd(a, full_matrices=False)
+        s = s if xp is np else SINGULAR_VALUES_FROM_ELSEWHERE[source](a, u, vh)
+        return (u * s**2) @ vh
+
+    assert_right_gradient(squared, with_spectrum([4, 2, 1], (4, 3)))
+    zero_last = np.eye(3, 2, dtype=np.float32) * np.float32([1, 0])
+    for a in (np.eye(2, dtype=np.float32), zero_last, *REPEATED_SINGULAR_VALUES):
+        assert_nan_gradient(squared, a)
+
+
+def test_polar_differentiates_a_rotation_whose_cotangent_is_a_pure_turn():
     q = with_spectrum([1, 1, 1], (3, 3))
     g = q @ (normal(3, 3) - normal(3, 3).T)
-    rotation = functools.partial(of_svd(DETERMINED_BY_SVD["polar factor"]), refgrad, jnp)
-    assert_close(cotangent(rotation, q, g), g)
+    assert_close(cotangent(lambda a: refgrad.polar(a)[0], q, g), g)
 
 
-def test_svd_differentiates_the_range_and_null_space_of_a_rank_deficient_matrix():
-    def projectors(xp, u, s, vh):
-        return xp.hstack([u[:, 2:] @ u[:, 2:].T, xp.ones((6, 4)) @ vh[2:].T @ vh[2:]])
+def test_a_step_function_gives_the_null_spaces_of_a_rank_deficient_matrix():
+    def projectors(linalg, xp, a):
+        if xp is np:
+            u, _, vh = linalg.svd(a)
+            left, right = u[:, 2:] @ u[:, 2:].T, vh[2:].T @ vh[2:]
+        else:
+            grams = a @ a.T, a.T @ a
+            left, right = (refgrad.hermitian_function(lambda w: w < 0.5, x) for x in grams)
+        return xp.hstack([left, xp.ones((6, 4)) @ right])
 
-    function = of_svd(projectors, full_matrices=True)
+    assert_right_gradient(projectors, with_spectrum([2, 1, 0, 0], (6, 4)))
+    assert_right_gradient(projectors, np.eye(6, 4, dtype=np.float32) * np.float32([2, 1, 0, 0]))
+
+
+def test_svd_differentiates_the_range_of_a_rank_deficient_matrix():
+    function = of_svd(lambda xp, u, s, vh: u[:, :2] @ u[:, :2].T, full_matrices=True)
     assert_right_gradient(function, with_spectrum([2, 1, 0, 0], (6, 4)))
-    assert_right_gradient(function, np.eye(6, 4, dtype=np.float32) * np.float32([2, 1, 0, 0]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda linalg, xp, a: linalg.pinv(a),
+        lambda linalg, xp, a: linalg.norm(a, "nuc"),
+        lambda linalg, xp, a: xp.sum(linalg.svdvals(a) ** 3),
+        lambda linalg, xp, a: xp.sum(linalg.eigvalsh(a @ adjoint(a)) ** 2),
+    ],
+    ids=["pinv", "nuclear norm", "svdvals", "eigvalsh"],
+)
+def test_ops_that_decompose_a_matrix_are_right_at_repeated_values(function):
+    for a in REPEATED_SINGULAR_VALUES:
+        assert_right_gradient(function, a)
 
 
 def test_one_zero_singular_value_is_repeated_unless_the_matrix_is_real_and_square():
@@ -377,6 +461,7 @@ def test_one_zero_singular_value_is_repeated_unless_the_matrix_is_real_and_squar
 def test_the_extra_singular_vectors_have_a_gradient_only_as_a_space(dtype):
     a = normal(40, 2, dtype=dtype)
     assert_right_gradient(of_svd(lambda xp, u, s, vh: u[:, 2:] @ adjoint(u[:, 2:]) * s[0], True), a)
+    assert_right_gradient(of_svd(lambda xp, u, s, vh: u[:, 2:] @ adjoint(u[:, 2:]), True), a)
     assert_nan_gradient(of_svd(lambda xp, u, s, vh: abs(u[:, 2]) ** 2, True), a)
 
 

@@ -91,14 +91,12 @@ def svd_cotangent(u: Array, s: Array, v: Array, g: Any, canonical: bool) -> Arra
         g_u = g_u - _phase_cotangent(u, diagonal_of(left + right)[..., None, :])
         left = product(adjoint(u), g_u)
 
-    terms, values_used = jnp.concatenate([left, right], -2), g_s is not None
-    core = _turning_alike(left + right, terms, s, g_s)
-    core += _turning_apart(left, right, terms, s, values_used)
+    terms = jnp.concatenate([left, right], -2)
+    core = _turning_alike(left + right, terms, s, g_s) + _turning_apart(left, right, terms, s)
     if u.shape[-2] > v.shape[-2]:
-        return product(product(u, core) + _leaving(u, s, g_u, left, values_used), adjoint(v))
+        return product(product(u, core) + _leaving(u, s, g_u, left), adjoint(v))
     if u.shape[-2] < v.shape[-2]:
-        leaving = _leaving(v, s, g_v, right, values_used)
-        return product(u, product(core, adjoint(v)) + adjoint(leaving))
+        return product(u, product(core, adjoint(v)) + adjoint(_leaving(v, s, g_v, right)))
     return product(u, core, adjoint(v))
 
 
@@ -108,13 +106,13 @@ def _from_values(u: Array, g_values: Any, v: Array) -> Array:
 
 def _turning_alike(overlap: Array, terms: Array, values: Array, g_values: Array | None) -> Array:
     """The cotangent in the basis of the vectors `V`, given `overlap = V^H g_V`."""
-    diagonal, used = on_diagonal(overlap), g_values is not None
+    diagonal = on_diagonal(overlap)
     turn = jnp.where(diagonal, 0, skew_part(overlap))
-    core = _rate(turn, terms, values, values[..., :, None], ~diagonal, used)
+    core = _rate(turn, terms, values, values[..., :, None], ~diagonal)
     return core if g_values is None else jnp.where(diagonal, g_values[..., None, :], core)
 
 
-def _turning_apart(left: Array, right: Array, terms: Array, s: Array, values_used: bool) -> Array:
+def _turning_apart(left: Array, right: Array, terms: Array, s: Array) -> Array:
     """Turning the two bases against each other pairs each value with the negative of another.
 
     As in JAX, a change of phase goes to `u` alone.
@@ -122,26 +120,23 @@ def _turning_apart(left: Array, right: Array, terms: Array, s: Array, values_use
     diagonal = on_diagonal(left)
     turn = skew_part(jnp.where(diagonal, 2 * left, left - right))
     pairs = ~diagonal | jnp.iscomplexobj(left)
-    return _rate(turn, terms, s, -s[..., :, None], pairs, values_used)
+    return _rate(turn, terms, s, -s[..., :, None], pairs)
 
 
-def _leaving(basis: Array, s: Array, g: Array, overlap: Array, values_used: bool) -> Array:
+def _leaving(basis: Array, s: Array, g: Array, overlap: Array) -> Array:
     """A singular vector may turn out of the span of the others, where the value is zero."""
     outside = g - product(basis, overlap)
-    return _rate(outside, g, s, None, True, values_used)
+    return _rate(outside, g, s, None, True)
 
 
-def _rate(
-    turn: Array, terms: Array, values: Array, others: Array | None, pairs: Any, values_used: bool
-) -> Array:
+def _rate(turn: Array, terms: Array, values: Array, others: Array | None, pairs: Any) -> Array:
     """`turn / (values - others)` at these `pairs`, with a column for each value.
 
     `others` has a row for each value, or is `None` for zero. `turn` was summed from `terms`.
 
-    At a repeated value, a function of the vectors alone is either indifferent to the turn, which
-    then adds nothing, or it jumps. A function of the values too, such as `V f(w) V^H`, has `0 / 0`
-    there, and its limit depends on `f'`, which the cotangents do not hold. They may even be zero,
-    as where `f` is. Only across a gap that is not zero do zeros show that the vectors are left out.
+    At a repeated value, `V f(w) V^H` has `0 / 0`. Its limit depends on `f'`, which the cotangents
+    do not hold: if `w` comes from another call they are those of a projector, and where `f` is
+    zero they are zero. Only across a gap that is not zero do zeros show that vectors are left out.
     """
     eps, own = jnp.finfo(values.dtype).eps, values[..., None, :]
     gaps = own if others is None else own - others
@@ -153,9 +148,9 @@ def _rate(
     def settled(turn: Array, terms: Array) -> Array:
         size = _largest(terms, -2)
         size = size if others is None else jnp.maximum(size, size.mT)
-        level = abs(turn) <= (eps**0.5 if values_used else ROUNDING * eps) * size
-        known = (size == 0) & (gaps != 0) if values_used else level
-        return jnp.where(equal | (close & level), jnp.where(known, 0, jnp.nan), turn)
+        level = abs(turn) <= eps**0.5 * size
+        left_out = (size == 0) & (gaps != 0)
+        return jnp.where(equal | (close & level), jnp.where(left_out, 0, jnp.nan), turn)
 
     return checked(turn, settled, equal, terms) * reciprocal(gaps, gaps != 0)
 
@@ -185,8 +180,13 @@ def _nan_unless_indifferent(basis: Array, g: Array) -> Array | int:
     probed = product(g, probe)
     there, back = product(adjoint(basis), probed), product(adjoint(g), product(basis, probe))
     phases = (jnp.conj(basis) * g - jnp.conj(g) * basis).sum(-2)[..., None] * probe
-    terms, zero = jnp.concatenate([probed, back], -2), jnp.zeros_like(back[..., 0, :].real)
-    return _rate(there - back - phases, terms, zero, None, True, False).sum(-2, keepdims=True)
+    turn, terms = there - back - phases, jnp.concatenate([probed, back], -2)
+
+    def settled(turn: Array, terms: Array) -> Array:
+        noise = ROUNDING * jnp.finfo(turn.dtype).eps * _largest(terms, -2)
+        return jnp.where(abs(turn) <= noise, jnp.zeros_like(turn), jnp.nan)
+
+    return checked(turn, settled, jnp.array(True), terms).sum(-2, keepdims=True)
 
 
 def _phase_cotangent(vectors: Array, overlaps: Array) -> Array:
