@@ -137,9 +137,7 @@ def test_the_accelerators_path_multiplies_half_types(monkeypatch):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_types_are_as_accurate_as_jax(dtype, branch):
     """With 128 features the scale is no power of 2, so a scaled query would be rounded."""
-    spreads_and_offsets = [(3, 0, 0), (1, 0, 0), (1, 0, 8), (1, 8, 8)]
-    # JAX's bfloat16 products on the CPU are not rounded as they are on an accelerator.
-    spreads_and_offsets += [(1, 8, 0)] if branch == "cpu" or dtype == "float16" else []
+    spreads_and_offsets = [(3, 0, 0), (1, 0, 0), (1, 0, 8), (1, 8, 0), (1, 8, 8)]
     q, k, v, g = (normal(1, 96, 2, 128, seed=seed) for seed in range(4))
 
     def run(function, g, *arrays):
@@ -157,6 +155,23 @@ def test_half_types_are_as_accurate_as_jax(dtype, branch):
             for f in (refgrad.dot_product_attention, jax.nn.dot_product_attention)
         )
         np.testing.assert_array_less(ours, 1.25 * theirs)
+
+
+def test_masked_keys_have_no_say_in_a_half_query_gradient(branch):
+    """The residual gives the rows of the scores' cotangent a sum that is not 0."""
+    q, k, v = (normal(32, 1, 16, seed=seed) for seed in range(3))
+    mask = np.arange(32) % 4 > 0
+    k = np.where(mask[:, None, None], k + 30, 1e30)
+
+    def loss(function, *arrays):
+        y, residual = function(*arrays, mask=mask, return_residual=True)
+        return y.sum() + residual.sum() / 128
+
+    arrays = [x.astype(jnp.bfloat16) for x in (q, k, v)]
+    got = jax.grad(loss, 1)(refgrad.dot_product_attention, *arrays)
+    exact = jax.grad(loss, 1)(specification, *map(np.float32, arrays))
+    error = np.linalg.norm(np.float32(got) - exact) / np.linalg.norm(exact)
+    assert error < jnp.finfo(jnp.bfloat16).eps
 
 
 @pytest.mark.parametrize("broadcast", [True, False])

@@ -212,9 +212,7 @@ def _pull_back(
         if g_logsumexp is not None:
             ds += p * tile.cut(g_logsumexp, ROWS)[..., None]
         return [
-            # Once `ds` is rounded, an offset that all keys share no longer cancels. JAX rounds
-            # it too, but not on the CPU.
-            product("bkgts,bskh->btkgh", ds, k, wide=tiling is IN_CACHE),
+            _mixed_keys(attention, tiling, ds, p, k),
             attention.scaled_product("btkgh,bkgts->bkhs", q, ds),
             product("btkgh,bkgts->bkhs", d_output, attention.dropped(tile, p)),
             ds,
@@ -227,6 +225,21 @@ def _pull_back(
     )
     dq, dk, dv, d_bias = tiling.add_up(parts, zeros, axes, attention.sizes, attention.reach)
     return [dq, jnp.moveaxis(dk, 3, 1), jnp.moveaxis(dv, 3, 1), d_bias]
+
+
+def _mixed_keys(attention: Attention, tiling: Tiling, ds: Array, p: Array, k: Array) -> Array:
+    """`ds @ k`, in which an offset that a row's keys share cancels.
+
+    Rounding `ds` to a half type changes the sum of each row, which lets the offset in. It is taken
+    out again as that change times the row's mean key. The CPU need not round `ds` at all.
+    """
+    subscripts = "bkgts,bskh->btkgh"
+    if tiling is IN_CACHE or not attention.is_half:
+        return attention.product(subscripts, ds, k, wide=True)
+    rounded = lax.optimization_barrier(ds.astype(k.dtype))  # XLA may skip a cast that is undone
+    change = jnp.moveaxis(jnp.sum(rounded.astype(ds.dtype) - ds, -1, keepdims=True), 3, 1)
+    mixed, mean = (attention.product(subscripts, weights, k) for weights in (rounded, p))
+    return mixed - change * mean
 
 
 def _summing_to_zero(ds: Array, p: Array, total: Array, is_half: bool) -> Array:
