@@ -118,7 +118,8 @@ def dot_product_attention(
 
     A query that sees no key gives 0 and passes no gradient; JAX gives it the mean of the masked
     values. With `return_residual`, each row's log-sum-exp is returned too. It is differentiable,
-    where JAX stops its gradient, and is -inf for a query that sees no key.
+    where JAX stops its gradient, and is -inf for a query that sees no key. Keys with a bias of
+    `+inf` share a query's whole weight evenly.
 
     The options from `dropout_rng` on are those that flax gives an `attention_fn`. Unless
     `deterministic`, each weight is dropped with probability `dropout_rate`, and the others are

@@ -264,6 +264,20 @@ def test_masked_rows_and_keys_get_zero(function, masking):
         np.testing.assert_array_equal(x[1], 0)
 
 
+@pytest.mark.parametrize("function", [refgrad.dot_product_attention, specification])
+def test_keys_with_an_infinite_bias_share_the_whole_weight(function, branch):
+    q, k, v, g = (normal(3, 1, 2, seed=seed) for seed in range(4))
+    bias = np.float32([[0, np.inf, 1e38], [np.inf, -np.inf, np.inf], [np.inf, 0, np.inf]])
+    function = partial(function, mask=~np.eye(3, k=-2, dtype=bool))
+    weights = np.array([[0, 1, 0], [0.5, 0, 0.5], [0, 0, 1]])
+    y, dq, dk, dv, d_bias = value_and_gradients(function, q, k, v, bias, cotangent=g)
+    np.testing.assert_allclose(y[:, 0], weights @ v[:, 0], 1e-6)
+    np.testing.assert_allclose(dv[:, 0], weights.T @ g[:, 0], 1e-6)
+    for gradient in (dq, dk, d_bias):
+        np.testing.assert_array_equal(gradient, 0)
+    np.testing.assert_array_equal(function(q, k, v, bias, return_residual=True)[1], np.inf)
+
+
 def test_queries_beyond_every_key_give_zero(small_tiles):
     q, kv = normal(12, 1, 2), normal(2, 1, 2)
     y, logsumexp = refgrad.dot_product_attention(

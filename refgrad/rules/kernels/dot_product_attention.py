@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from refgrad.core import DTypeLike, accumulator, widened
 from refgrad.ops.arguments import attention as arguments
+from refgrad.ops.formulas.exponentials import below
 from refgrad.rules.kernels.attention_tiles import IN_CACHE, ON_ACCELERATOR, Tile, Tiling
 
 QUERIES, KEYS, SCORES, ROWS = "btkgh", "bskh", "bkgts", "bkgt"
@@ -105,6 +106,10 @@ class Attention:
             scores += tile.cut(self.bias, SCORES).astype(scores.dtype)
         return jnp.where(self._visible(tile), scores, -jnp.inf)
 
+    def weights(self, scores: Array, peak: Array) -> Array:
+        """`exp(scores - peak)`. With a bias, which may be `+inf`, `inf - inf` counts as 0."""
+        return jnp.exp(scores - peak if self.bias is None else below(scores, peak))
+
     def _visible(self, tile: Tile) -> Array:
         t, s = tile.positions("t")[:, None], tile.positions("s")
         before, after = self.reach
@@ -185,7 +190,7 @@ def _attend(attention: Attention, tiling: Tiling) -> Attended:
         scores = attention.scores(tile)
         peak = lax.stop_gradient(scores).max(-1)
         peak = jnp.where(peak == -jnp.inf, 0, peak)
-        weights = jnp.exp(scores - peak[..., None])
+        weights = attention.weights(scores, peak[..., None])
         total = weights.sum(-1)
         v = tile.cut(attention.value, KEYS)
         mixed = attention.product("bkgts,bskh->bkgth", attention.dropped(tile, weights), v)
@@ -205,10 +210,12 @@ def _pull_back(
         q, d_output, output = (tile.cut(x, QUERIES) for x in (attention.query, g, attended.output))
         k, v = tile.cut(attention.key, KEYS), tile.cut(attention.value, KEYS)
         peak, total = (tile.cut(x, ROWS)[..., None] for x in (attended.peak, attended.total))
-        p = jnp.exp(attention.scores(tile) - peak) * (1 / _nonzero(total))
+        p = attention.weights(attention.scores(tile), peak) * (1 / _nonzero(total))
         dp = attention.dropped(tile, product("btkgh,bskh->bkgts", d_output, v))
         mean_dp = jnp.moveaxis(jnp.sum(d_output.astype(p.dtype) * output, -1), 1, 3)
         ds = _summing_to_zero(p * (dp - mean_dp[..., None]), p, total, attention.is_half)
+        if attention.bias is not None:
+            ds = jnp.where(peak == jnp.inf, 0, ds)  # no finite change moves such a row's weights
         if g_logsumexp is not None:
             ds += p * tile.cut(g_logsumexp, ROWS)[..., None]
         return [
