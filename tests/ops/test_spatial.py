@@ -213,6 +213,7 @@ def test_max_pool_gives_a_tie_to_the_first_in_row_major_order(size):
         ([-np.inf] * 4, [2, 1, 1, 0]),
         ([1, np.nan, 3, 2], [0, 3, 1, 0]),
         ([1, 2, np.inf, 3], [0, 1, 3, 0]),
+        ([1, np.inf, np.nan, 3], [0, 1, 3, 0]),
     ],
 )
 def test_max_pool_of_values_that_are_not_finite(x, expected):

@@ -118,11 +118,9 @@ def _maxima_and_winners(x: Array, windows: Windows) -> tuple[Array, Array]:
     x = lax.optimization_barrier(x)  # recomputed in another fusion, x may round differently
     y = _pooled(x, windows, -np.inf, lax.max)
     taps = _tap_numbers(windows)
-    # A tap wins unless it is below the bar. In a window with a NaN, that leaves NaN and infinity.
-    bar = jnp.where(jnp.isnan(y), np.inf, y)
 
     def earliest(winners: Array, value: Array, tap: Array) -> tuple[Array, None]:
-        return jnp.where(value < bar, winners, tap), None
+        return jnp.where((value == y) | jnp.isnan(value), tap, winners), None
 
     initial = windows.filled(x, 0, taps.dtype)
     winners, _ = windows.scan(earliest, initial, x, taps, fill=-np.inf, reverse=True)
