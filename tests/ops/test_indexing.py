@@ -302,7 +302,8 @@ def test_interp_between_knots_whose_distance_underflows():
 
 
 @pytest.mark.parametrize("options", [{}, {"period": 1.5}], ids=str)
-def test_a_level_function_has_gradient_zero_at_close_knots(options):
+@pytest.mark.parametrize("interp", [refgrad.interp, refgrad.interp.rule.specification])
+def test_a_level_function_has_gradient_zero_at_close_knots(interp, options):
     x = np.geomspace(2e-39, 1e-36, 20).astype(np.float32)
-    (got,) = gradients(lambda z: refgrad.interp(z, z, jnp.ones_like(z), **options), x)
+    (got,) = gradients(lambda z: interp(z, z, jnp.ones_like(z), **options), x)
     np.testing.assert_array_equal(got, 0)
