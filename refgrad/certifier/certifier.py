@@ -2,49 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from refgrad.certifier.checks import (
-    cost,
-    eager,
-    gradient,
-    linearity,
-    lowering,
-    repeatability,
-    second_order,
-    sharding,
-    types,
-    value,
-    vmap,
-    zero,
-)
-from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.checks import running, second_order
+from refgrad.certifier.checks.running import ALWAYS, ON_REQUEST
+from refgrad.certifier.findings.certificate import Certificate
+from refgrad.certifier.origins.inquiry import Inquiry, Parts
+from refgrad.certifier.progress import progress
 from refgrad.certifier.tracing.devices import describe, unguarded
 from refgrad.certifier.tracing.doubles import Doubles
-from refgrad.certifier.tracing.failures import Hidden, Raised
+from refgrad.certifier.tracing.failures import Hidden
 from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
 
-Check = Callable[[Trial], Certificate]
-
-ALWAYS: dict[str, Check] = {
-    "type": types.check,
-    "value": value.check,
-    "repeatability": repeatability.check,
-    "gradient": gradient.check,
-    "zero": zero.check,
-    "linearity": linearity.check,
-}
-ON_REQUEST: dict[str, Check] = {
-    "vmap": vmap.check,
-    "eager": eager.check,
-    "cost": cost.check,
-    "sharding": sharding.check,
-    "lowering": lowering.check,
-}
 CHECKS = tuple(ON_REQUEST)
 
 
@@ -70,33 +44,45 @@ class Certifier:
             self.checks["second order"] = second_order.check
         with np.errstate(all="ignore"):
             self.doubles = Doubles(Subject(fn, args, **options))
-        self.name = getattr(fn, "__name__", type(fn).__name__)
+        self.parts = Parts(self.doubles.subject)
+        self.name = _name(fn)
+        self.spelled = f"partial({self.name}, ...)" if isinstance(fn, partial) else self.name
         given = {"order": order != 1 and order, "checks": list(checks)} | options
         self.options = [
             f"{k}={getattr(v, '__name__', None) or repr(v)}" for k, v in given.items() if v
         ]
 
     def __call__(self, args: tuple, seed: int = 0) -> Certificate:
-        results: dict[str, Certificate] = {}
-        with np.errstate(all="ignore"), unguarded():
+        with np.errstate(all="ignore"), unguarded(), progress(self.name) as announce:
             trial = Trial(self.doubles, args, seed)
-            for name, check in self.checks.items():
-                results[name] = _guarded(name, check, trial)
-                if results[name].findings:
-                    break
+            inquiry = Inquiry(self.parts, trial, announce)
+            results = running.run(self.checks | {"gradient": inquiry.gradient}, trial, announce)
+            *_, last = results.values()
+            findings = inquiry.located(last.findings, self.checks) or inquiry.unfelt()
+            reason = " ".join(result.reason for result in results.values() if result.reason)
+            origin = findings[0].origin if findings else inquiry.undefined() if reason else None
         options = "".join(f", {option}" for option in self.options)
         return replace(
             results.get("gradient", Certificate()),
-            findings=results[name].findings,
-            resolution=None if results[name].findings else results["gradient"].resolution,
-            reason=" ".join(result.reason for result in results.values() if result.reason),
+            findings=findings,
+            origin=origin,
+            rules=() if findings else inquiry.covered(),
+            data=trial.subject.arguments.padded,
+            resolution=None if findings else results["gradient"].resolution,
+            reason=reason,
             costs=results.get("cost", Certificate()).costs,
             checks=tuple(results),
             subject=f"{self.name}({', '.join(_arguments(trial))})",
             device=results["type"].device or describe(trial.subject.device),
             hidden=() if results["type"].findings else tuple(_hidden(trial)),
-            reproduce=f"refgrad.certify({self.name}, args{options}, seed={seed})",
+            reproduce=f"refgrad.certify({self.spelled}, args{options}, seed={seed})",
         )
+
+
+def _name(fn: Callable[..., Any]) -> str:
+    if isinstance(fn, partial) and not hasattr(fn, "__name__"):
+        return _name(fn.func)
+    return getattr(fn, "__name__", type(fn).__name__)
 
 
 def _arguments(trial: Trial) -> Iterator[str]:
@@ -104,14 +90,6 @@ def _arguments(trial: Trial) -> Iterator[str]:
         x, *others = group
         kind = f"{len(others) + 1} arrays" if others else f"{x.dtype}{list(x.shape)}"
         yield f"{name}: {kind}"
-
-
-def _guarded(name: str, check: Check, trial: Trial) -> Certificate:
-    """The user's code may raise under another cotangent or transformation. Ours may not."""
-    try:
-        return check(trial)
-    except Raised as error:
-        return Certificate((Finding(name, f"it raised {error}"),))
 
 
 def _hidden(trial: Trial) -> Iterator[str]:

@@ -136,6 +136,8 @@ class Trial:
         np.abs(rows[-1], out=rows[-1])
         for row, value in zip(rows[2:], uniform):
             row[:] = value
+        if self.outputs.size == 1:
+            rows[-1] = 1  # as under `jax.grad`
         rows[:, dead] = 0
         for row in rows:
             row[:] = self.outputs.rounded(row)

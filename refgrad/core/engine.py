@@ -45,7 +45,12 @@ class Call:
         symbolic_zeros: bool = False,
     ) -> Any:
         self.kernel, self.backward, self.needs = kernel, backward, needs
-        function = jax.custom_vjp(lambda arrays: self._fwd(arrays, differentiated=False)[0])
+
+        def primal(arrays: Arrays) -> Any:
+            return self._fwd(arrays, differentiated=False)[0]
+
+        primal.__name__ = self.op.name  # by which a jaxpr, and so a report, knows the rule
+        function = jax.custom_vjp(primal)
         if symbolic_zeros:
             function.defvjp(self._symbolic_fwd, self._symbolic_bwd, symbolic_zeros=True)
         else:

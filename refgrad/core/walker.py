@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,8 @@ def value_of(literal: Literal) -> np.ndarray:
 
 class Walker:
     """Calls are inlined, and a custom rule gives way to its primal."""
+
+    counts = False  # whether `in_turn` is told each iteration of a scan
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
         """`args` may include the values of the jaxpr's constants, as `run_scoped`'s do."""
@@ -98,16 +100,22 @@ class Walker:
     def scan(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         constants, start, rows = map(list, eqn.params["ft_in"].update(inputs).unpack())
         cells = cells_in(constants)
+        numbers = lax.iota(np.int32, eqn.params["length"]) if self.counts else None
 
-        def turn(carry: tuple[list, list], row: list) -> tuple[tuple[list, list], list]:
+        def turn(carry: tuple[list, list], row: tuple) -> tuple[tuple[list, list], list]:
             _fill(cells, carry[1])
-            outputs = self.inside(eqn.params["jaxpr"], [*constants, *carry[0], *row])
+            walker = self.in_turn(row[1])
+            outputs = walker.inside(eqn.params["jaxpr"], [*constants, *carry[0], *row[0]])
             return (outputs[: len(start)], _contents(cells)), outputs[len(start) :]
 
         options = {key: eqn.params[key] for key in ("length", "reverse")}
-        (end, contents), stacked = lax.scan(turn, (start, _contents(cells)), rows, **options)
+        first = start, _contents(cells)
+        (end, contents), stacked = lax.scan(turn, first, (rows, numbers), **options)
         _fill(cells, contents)
         return [*end, *stacked]
+
+    def in_turn(self, index: Any) -> Self:
+        return self
 
     def cond(self, branches: Sequence[Jaxpr], index: Any, *operands: Any) -> list[Any]:
         cells = cells_in(operands)

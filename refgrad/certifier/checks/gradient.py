@@ -9,7 +9,7 @@ from refgrad.certifier.checks.parts import Part, named, parts
 from refgrad.certifier.findings import diagnosis, witness
 from refgrad.certifier.findings.certificate import Certificate, Finding
 from refgrad.certifier.findings.opinions import AUTODIFF, DIFFERENCES, opinions
-from refgrad.certifier.oracles import autodiff, judging, rounding
+from refgrad.certifier.oracles import autodiff, by_differences, judging, rounding
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn
@@ -31,7 +31,7 @@ def check(trial: Trial) -> Certificate:
     if (again := _in_turns(converged)).findings:
         return again if result.findings else result
     gradients = trial.rule(trial.cotangents)
-    for found in result.findings:
+    for found in (f for f in result.findings if f.expected is not None):
         leaf = next(x for x in trial.inputs if (x.argnum, x.path) == (found.argnum, found.path))
         if not abs(found.got - found.expected) <= tol.SOLVER_ERROR * largest(
             gradients[:, leaf.span]
@@ -48,6 +48,8 @@ def check(trial: Trial) -> Certificate:
 def _in_turns(trial: Trial) -> Certificate:
     outside = _outside_the_domain(trial)
     turn = Turn(trial, trial.cotangents)
+    if not outside and (found := _nans(turn)):
+        return Certificate(found, oracles=(DIFFERENCES,))
     truth = autodiff.consult(turn)
     whole = _judged(turn, truth, Part.WHOLE, bool(outside))
     kinked = truth.hull.kinked if truth.hull else np.broadcast_to(False, trial.inputs.size)
@@ -98,16 +100,27 @@ def _judged(turn: Turn, truth: Truth, part: Part, outside: bool) -> Certificate:
 
 
 def _finding(turn: Turn, truth: Truth, ruling: Ruling) -> Finding:
-    leaf = ruling.leaf
-    return witness.finding(
-        "gradient",
-        leaf,
-        ruling.wrong,
-        turn.got[:, leaf.span],
-        ruling.expected,
-        diagnosis.cause(turn, truth, ruling),
-        partial(opinions, turn, truth, ruling),
-        worst_of=turn.claim[:, leaf.span] if ruling.question == "formula" else None,
+    cause, said = diagnosis.cause(turn, truth, ruling), partial(opinions, turn, truth, ruling)
+    return witness.of_gradient(turn, ruling, cause, opinions=said)
+
+
+def _nans(turn: Turn) -> tuple[Finding, ...]:
+    """A NaN spreads to most of a model. One, where the slope is finite, is proof enough."""
+    if not np.isnan(turn.got).any():
+        return ()
+    spoilt = {leaf: np.isnan(turn.got[:, leaf.span]).any(0) for leaf in turn.trial.inputs}
+    first, *others = (leaf for leaf, wrong in spoilt.items() if wrong.any())
+    offset = int(spoilt[first].argmax())
+    if not (proof := by_differences.finite_slope(turn, first, offset)):
+        return ()
+    found = witness.of_gradient(turn, proof, diagnosis.NAN)
+    found = replace(found, oracles={DIFFERENCES: found.expected})
+    return tuple(
+        replace(
+            found if leaf is first else Finding("gradient", diagnosis.NAN, got=np.nan),
+            **witness.extent(leaf, spoilt[leaf]),
+        )
+        for leaf in (first, *others)
     )
 
 

@@ -2,12 +2,18 @@
 
 import math
 import textwrap
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
+from refgrad.certifier.findings.origin import Line, Origin
+
 SHOWN = 3  # findings that a report spells out, so that it fits on one screen
+SPELLED = 4  # elements of a cotangent that it spells out
 
 
 class Verdict(StrEnum):
@@ -33,6 +39,10 @@ class Finding:
     where: str = ""
     oracles: dict[str, Any] = field(default_factory=dict)  # what each said at `index`
     picture: list[list[float]] | None = field(default=None, repr=False)  # share wrong, by block
+    origin: Origin | None = None
+    upstream: bool = False  # whether it only follows from the origin of an earlier finding
+    # Under which `got` is the gradient: an array for each float result. It is not stored.
+    cotangent: list[np.ndarray] | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         subject = self.name + self.path
@@ -41,13 +51,25 @@ class Finding:
         heading = f"{self.check} of {subject}" if subject else self.check
         if self.wrong:
             heading += f": {self.wrong:,} of {self.size:,} elements wrong ({self.where})"
-        rows = {"cause": self.cause}
+        rows = {} if self.origin and self.origin.cause == self.cause else {"cause": self.cause}
         if self.got is not None:
             at = f"at {list(self.index)}" if self.index else "value"
-            rows[at] = f"got {_number(self.got)}, expected {_number(self.expected)}"
+            rows[at] = f"got {_number(self.got)}"
+            rows[at] += f", expected {_number(self.expected)}" * (self.expected is not None)
+        if cotangent := self._cotangent():
+            rows["cotangent"] = cotangent
         if self.oracles:
             rows["oracles"] = ", ".join(f"{k} {_number(v)}" for k, v in self.oracles.items())
         return "\n".join([heading, *(_row(label, text) for label, text in rows.items())])
+
+    def _cotangent(self) -> str:
+        """Nothing for the 1 that `jax.grad` gives a scalar."""
+        if self.cotangent is None:
+            return ""
+        if sum(g.size for g in self.cotangent) > SPELLED:
+            return "this finding's .cotangent, as given to jax.vjp"
+        values = [x for g in self.cotangent for x in g.ravel().tolist()]
+        return "" if values == [1] else ", ".join(map(_number, values))
 
 
 @dataclass(frozen=True)
@@ -71,6 +93,9 @@ class Certificate:
     device: str = ""
     reproduce: str = ""
     hidden: tuple[str, ...] = ()  # what the oracles could not see, and why
+    origin: Origin | None = None  # of the first finding, or of a NaN that left the verdict open
+    rules: tuple[str, ...] = ()  # the custom rules that were certified at their own sites
+    data: tuple[str, ...] = ()  # the arrays that were not differentiated, since they hold NaN
 
     @property
     def verdict(self) -> Verdict:
@@ -87,23 +112,36 @@ class Certificate:
 
     def to_dict(self) -> dict[str, Any]:
         """The certificate as strict JSON data; numbers that JSON lacks become text."""
-        return _plain({"verdict": str(self.verdict), **asdict(self)})
+        findings = tuple(replace(finding, cotangent=None) for finding in self.findings)
+        data = asdict(replace(self, findings=findings))
+        for finding in data["findings"]:
+            del finding["cotangent"]
+        return _plain({"verdict": str(self.verdict), **data})
 
     def _details(self) -> Iterator[str]:
-        for finding in self.findings[:SHOWN]:
+        leading = [finding for finding in self.findings if not finding.upstream]
+        for earlier, finding in pairwise([Finding("", ""), *leading[:SHOWN]]):
+            if finding.origin != earlier.origin:
+                yield from _origin(finding.origin)
             yield textwrap.indent(str(finding), "  ")
-        if rest := self.findings[SHOWN:]:
-            names = dict.fromkeys(f.name + f.path or f.check for f in rest)
-            yield _row("and more", textwrap.shorten(", ".join(names), 160), "  ")
+        if upstream := [finding for finding in self.findings if finding.upstream]:
+            yield _row("upstream", _named(upstream), "  ")
+        if rest := leading[SHOWN:]:
+            yield _row("and more", _named(rest), "  ")
         if self.verdict is Verdict.INCONCLUSIVE:
+            yield from _origin(self.origin)
             yield _row("because", self.reason, "  ")
         if self:
             yield _row("checked", ", ".join(self.checks), "  ")
+            if self.rules:
+                yield _row("rules", ", ".join(self.rules), "  ")
             yield _row("against", " and ".join(self.oracles), "  ")
             if self.resolution is not None:
                 error = _rounded_up(self.resolution)
                 seen = f"a relative error of {error:.1g} in an argument's whole gradient"
                 yield _row("would see", seen, "  ")
+        if self.data:
+            yield _row("as data", f"{_listed(self.data)}, for holding NaN", "  ")
         for text in self.hidden:
             yield _row("hidden", text, "  ")
         for name, cost in self.costs.items():
@@ -113,7 +151,23 @@ class Certificate:
             yield _row("reproduce", self.reproduce, "  ")
 
 
-def _row(label: str, text: str, indent: str = "  ") -> str:
+def _origin(origin: Origin | None) -> Iterator[str]:
+    return (_row(label, text) for label, text in origin.rows()) if origin else iter(())
+
+
+def _named(findings: Iterable[Finding]) -> str:
+    return _listed(list(dict.fromkeys(f.name + f.path or f.check for f in findings)))
+
+
+def _listed(names: Sequence[str], width: int = 70) -> str:
+    """As many as fit on a line."""
+    count = max(1, sum(end <= width for end in accumulate(len(name) + 2 for name in names)))
+    return ", ".join(names[:count]) + f" and {len(names) - count} more" * (count < len(names))
+
+
+def _row(label: str, text: str | Line, indent: str = "  ") -> str:
+    if isinstance(text, Line):  # source is not reflowed
+        return f"{indent}{label:<10} {text}"
     return textwrap.fill(
         text,
         96,

@@ -17,6 +17,8 @@ SAMPLE = 2**16  # elements to which a factor is fitted
 LARGEST_DENOMINATOR = 100  # of a factor that is worth naming as a fraction
 SAME_FRACTION = 1e-5
 
+NAN = "NaN where the gradient is defined"
+
 
 def cause(turn: Turn, truth: Truth, ruling: Ruling) -> str:
     symptoms = _Symptoms(turn, truth, ruling)
@@ -58,7 +60,7 @@ class _Symptoms:
     def not_finite(self) -> str | None:
         got = self.turn.got[:, self.leaf.span]
         if (np.isnan(got).any(0) & self.wrong).any():
-            return "NaN where the gradient is defined: look for 0/0, 0 * inf or inf - inf"
+            return NAN
         if (np.isinf(got).any(0) & self.wrong & self.known).any():
             return "overflow: infinite where the gradient is finite"
         return None

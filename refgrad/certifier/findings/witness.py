@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from refgrad.certifier.findings.certificate import Finding
+from refgrad.certifier.oracles.turn import Ruling, Turn
 from refgrad.certifier.tracing.layout import Layout, Leaf, Vector, Vectors
 from refgrad.certifier.tracing.measures import distance
 
@@ -32,35 +33,69 @@ def finding(
     cause: str,
     opinions: Callable[[int, int], dict[str, Any]] = lambda row, offset: {},
     worst_of: Vectors | None = None,
+    cotangent: Callable[[int], list[np.ndarray]] | None = None,
+    plain_row: int | None = None,
 ) -> Finding:
-    """The vectors span the leaf alone. The witness is where `worst_of`, or `got`, is worst."""
-    mask, is_cotangent = leaf.mask(wrong), leaf.argnum is not None
-    row, offset = _worst(got if worst_of is None else worst_of, expected, wrong)
+    """The vectors span the leaf alone. The witness is where `worst_of`, or `got`, is worst, and in
+    the `plain_row` if the fault shows there too."""
+    is_cotangent = leaf.argnum is not None
+    row, offset = _worst(got if worst_of is None else worst_of, expected, wrong, plain_row)
     index = leaf.index(offset)
     sampled = int(leaf.mask(wrong | ~np.isnan(expected[0])).sum())
-    partly = is_cotangent and sampled < mask.size
+    partly = is_cotangent and sampled < leaf.size
     return Finding(
         check,
         cause,
-        leaf.argnum,
-        leaf.name,
-        leaf.path,
-        index,
+        index=index,
         got=leaf.array(got[row], is_cotangent)[index].item(),
         expected=leaf.array(expected[row], is_cotangent)[index].item(),
-        wrong=int(mask.sum()),
-        size=mask.size,
-        where=f"only {sampled} were sampled" if partly else location(mask),
         oracles=opinions(row, offset),
-        picture=picture(mask),
+        cotangent=cotangent(row) if cotangent else None,
+        **extent(leaf, wrong) | ({"where": f"only {sampled} were sampled"} if partly else {}),
     )
 
 
-def _worst(got: Vectors, expected: Vectors, among: Vector) -> tuple[int, int]:
+def extent(leaf: Leaf, wrong: Vector) -> dict[str, Any]:
+    """The fields of a finding that say which elements of which array are wrong."""
+    mask = leaf.mask(wrong)
+    return {
+        "argnum": leaf.argnum,
+        "name": leaf.name,
+        "path": leaf.path,
+        "wrong": int(mask.sum()),
+        "size": mask.size,
+        "where": location(mask),
+        "picture": picture(mask),
+    }
+
+
+def of_gradient(turn: Turn, ruling: Ruling, cause: str, **options: Any) -> Finding:
+    """For a scalar result, its numbers are those of `jax.grad` if those are wrong."""
+    span, cotangents = ruling.leaf.span, turn.cotangents
+    return finding(
+        "gradient",
+        ruling.leaf,
+        ruling.wrong,
+        turn.got[:, span],
+        ruling.expected,
+        cause,
+        worst_of=turn.claim[:, span] if ruling.question == "formula" else None,
+        cotangent=lambda row: turn.trial.cotangent_arrays(cotangents[row]),
+        plain_row=len(cotangents) - 1 if np.array_equal(cotangents[-1], [1]) else None,
+        **options,
+    )
+
+
+def _worst(
+    got: Vectors, expected: Vectors, among: Vector, plain_row: int | None
+) -> tuple[int, int]:
     error = distance(got, expected)
     error[~among] = -1
     offset = int(error.argmax())
-    return int(distance(got[None, :, offset], expected[None, :, offset]).argmax()), offset
+    errors = distance(got[None, :, offset], expected[None, :, offset])
+    if plain_row is not None and errors[plain_row] >= errors.max() / 2:
+        return plain_row, offset
+    return int(errors.argmax()), offset
 
 
 def location(mask: np.ndarray) -> str:

@@ -31,6 +31,14 @@ def judge(turn: Turn, leaf: Leaf, elements: Vector, why: str) -> Ruling:
     return _Search(turn, leaf, allowed, careful=True).ruling(elements, why)
 
 
+def finite_slope(turn: Turn, leaf: Leaf, offset: int) -> Ruling | None:
+    """The ruling on one element, if the formula is NaN there and the slope is plainly finite."""
+    search = _Search(turn, leaf, np.zeros(leaf.width * leaf.size), careful=False)
+    if not search.finite[offset] and np.isfinite(search.x[offset]):
+        search.coordinate(offset)
+    return Ruling(leaf, "formula", search.wrong, search.expected) if search.wrong.any() else None
+
+
 class _Search:
     """Moves one array along random directions, bisects to what is wrong, and moves single
     elements where there are few. Its vectors span that array alone."""

@@ -74,6 +74,7 @@ WINDOW = 64  # kinked elements that are examined jointly
 RIVALS = 8  # kinked elements whose rivals are sought, and random directions that test convexity
 HULL_WORK = 2**24  # elements in all the samples of one search around a kink
 FEWEST_HULL_SAMPLES, MOST_HULL_SAMPLES = 4, 128
+CALLS = 64  # iterations of a loop in which a rule is judged at its site; more, to explain a fault
 PATHS = 16  # sets of arguments, and of results, that a rule with symbolic zeros is tried with
 
 # ---------------------------------------------------------------- cost

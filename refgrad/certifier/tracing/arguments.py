@@ -20,7 +20,8 @@ class Arguments:
     """`variables` are differentiated, `constants` are other arrays, and other leaves are static.
 
     A Python float is a variable, as for `jax.grad`. Inside a pytree it may be a module's setting,
-    so there it is one only if `nested_floats`.
+    so there it is one only if `nested_floats`. Unless `argnums` asks for it, an array with a NaN
+    after the first argument is `padded` data, and a constant.
     """
 
     def __init__(
@@ -40,19 +41,27 @@ class Arguments:
         entries, self.structure = jax.tree.flatten_with_path(args)
         self.leaves = [x for _, x in entries]
         self.variables, self.constants, labels = [], [], []
+        names_of, padded = {}, []
         for slot, ((first, *path), x) in enumerate(entries):
             if isinstance(x, jax.core.Tracer):
                 raise TypeError("certify needs concrete arguments: call it outside jit and vmap")
             scalar = type(x) in (float, complex) and (nested_floats or not path)
-            if first.idx in chosen and (scalar or (is_array(x) and is_inexact(x))):
+            label = first.idx, names[first.idx], jax.tree_util.keystr(tuple(path))
+            names_of[slot], is_float = "".join(label[1:]), is_array(x) and is_inexact(x)
+            if argnums is None and first.idx and is_float and np.isnan(_on_host(x)).any():
+                self.constants.append(slot)
+                padded.append(names_of[slot])
+            elif first.idx in chosen and (scalar or is_float):
                 self.variables.append(slot)
-                labels.append((first.idx, names[first.idx], jax.tree_util.keystr(tuple(path))))
+                labels.append(label)
             elif is_array(x):
                 self.constants.append(slot)
         if not labels:
             raise ValueError("nothing to differentiate: no chosen argument holds a float")
         if argnums is not None and (idle := set(chosen) - {argnum for argnum, _, _ in labels}):
             raise ValueError(f"argnums names argument {min(idle)}, which holds no float")
+        self.names = [names_of[slot] for slot in self.variables + self.constants]
+        self.padded = tuple(padded)
         self.layout = Layout(labels, [jax.typeof(self.leaves[slot]) for slot in self.variables])
 
     def split(self, args: tuple) -> tuple[list[Any], list[Any]]:
@@ -64,7 +73,10 @@ class Arguments:
         for leaf, x in zip(self.layout.leaves, variables):
             if (missing := np.isnan(x)).any():
                 index = tuple(np.argwhere(missing)[0].tolist())
-                raise ValueError(f"{leaf} is NaN at {index}, where it has no gradient")
+                raise ValueError(
+                    f"{leaf} is NaN at {index}, where it has no gradient. If it is padded data, "
+                    "choose the arguments to differentiate with argnums="
+                )
         return variables, [_on_host(leaves[slot]) for slot in self.constants]
 
     def _alike(self, args: tuple) -> list[Any]:

@@ -216,7 +216,7 @@ class Doubles:
 def looks_rounded(x: np.ndarray) -> np.ndarray:
     """Whether each constant is likely to stand for another number, as 0.1 does but not 0.75."""
     bits = jnp.finfo(x.dtype).nmant
-    size = np.abs(widened(x))
+    size = np.nan_to_num(np.abs(widened(x)), posinf=0)
     fraction = np.frexp(size)[0] * 2 ** ((bits + 1) // 2) % 1
     return (fraction > 0) & ((size % 1 > 0) | (size > 2 ** (bits + 1)))
 

@@ -20,6 +20,11 @@ EXACT = {
     "slice", "sort", "split", "squeeze", "stack", "stop_gradient", "tile", "top_k", "transpose",
     "unstack", "while", "optimization_barrier", *CALLS,
 }  # fmt: skip
+MOVES = {
+    "broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice",
+    "dynamic_update_slice", "optimization_barrier", "pad", "reshape", "rev", "slice", "split",
+    "squeeze", "stack", "tile", "transpose", "unstack",
+}  # fmt: skip
 CASTS = {"convert_element_type", "reduce_precision"}
 
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from refgrad.certifier.tracing import devices, jaxprs, kernels, meshes
@@ -32,16 +33,29 @@ SHARDINGS = {"sharding", "out_sharding"}
 
 
 def opened(
-    jaxpr: Jaxpr, device: Any, results: slice = slice(None), *, keep_stops: bool = False
+    jaxpr: Jaxpr,
+    device: Any,
+    results: slice = slice(None),
+    *,
+    keep_stops: bool = False,
+    located: bool = False,
 ) -> Jaxpr | Hidden:
-    """The chosen results of `jaxpr` as `device` computes them, or what hides them."""
-    walker = _Opening(devices.platform_name(device), keep_stops)
+    """The chosen results of `jaxpr` as `device` computes them, or what hides them.
+
+    If `located`, each equation keeps the lines and the name stack of those that it came from.
+    """
+    walker = (_Located if located else _Opening)(devices.platform_name(device), keep_stops)
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jaxpr.in_avals]  # type: ignore[attr-defined]
     try:
         with devices.on_host(x64=jax.config.jax_enable_x64):  # type: ignore[attr-defined]
             return jax.make_jaxpr(lambda *args: _seen(walker.run(jaxpr, args)[results]))(*types)
     except Opaque as obstacle:
         return Hidden(f"it uses {obstacle}")
+
+
+def taken(platform: str, platforms: Sequence[Sequence[str] | None]) -> int:
+    """Which branch of a `lax.platform_dependent` runs."""
+    return next(i for i, names in enumerate(platforms) if not names or platform in names)
 
 
 def _seen(values: Sequence[Any]) -> list[Any]:
@@ -69,7 +83,7 @@ class _Opening(Walker):
         if eqn.primitive.name == "call_hi_primitive":
             return self.run(self._expansion(eqn), inputs)
         if platforms := eqn.params.get("branches_platforms"):
-            return self.run(eqn.params["branches"][self._taken(platforms)], inputs[1:])
+            return self.run(eqn.params["branches"][taken(self.platform, platforms)], inputs[1:])
         try:
             return super().step(eqn, _seen(inputs))
         except Opaque as obstacle:
@@ -100,7 +114,7 @@ class _Opening(Walker):
             return self._on_refs(eqn, inputs)
         match name:
             case "platform_index":
-                return [np.int32(self._taken(params["platforms"]))]
+                return [np.int32(taken(self.platform, params["platforms"]))]
             case "pallas_call":
                 return kernels.run_grid(
                     eqn, inputs, lambda place, *call: replace(self, place=place).inside(*call)
@@ -185,5 +199,10 @@ class _Opening(Walker):
         expand = jax.make_jaxpr(lambda *xs: primitive.expand(*primitive.in_tree.unflatten(xs)))
         return expand(*(var.aval for var in eqn.invars))
 
-    def _taken(self, platforms: Sequence[Sequence[str] | None]) -> int:
-        return next(i for i, names in enumerate(platforms) if not names or self.platform in names)
+
+class _Located(_Opening):
+    def step(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        own, outer = eqn.source_info, source_info_util.current()
+        frames = own.traceback + outer.traceback if own.traceback else outer.traceback
+        with source_info_util.user_context(frames, name_stack=outer.name_stack + own.name_stack):
+            return super().step(eqn, inputs)

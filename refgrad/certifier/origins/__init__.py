@@ -1,0 +1,1 @@
+"""From a verdict to the line: which rule, op or guard inside a function is to blame."""

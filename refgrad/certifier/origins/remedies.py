@@ -1,0 +1,42 @@
+"""What to do about a NaN, by the op that made it."""
+
+from collections.abc import Sequence
+
+# By the name of JAX's function or operation: where it fails, and the op that is right there.
+REPLACEMENTS = {
+    "norm": ("norm", "at 0"),
+    "std": ("std", "where all entries are equal"),
+    "hypot": ("hypot", "at the origin"),
+    "atan2": ("arctan2", "at the origin"),
+    "softmax": ("softmax", "in a fully masked row"),
+    "log_softmax": ("log_softmax", "in a fully masked row"),
+    "logsumexp": ("logsumexp", "in a fully masked row"),
+    "logaddexp": ("logaddexp", "at -inf"),
+    "xlogy": ("xlogy", "at 0"),
+    "eigh": ("hermitian_function", "at repeated eigenvalues"),
+    "svd": ("polar", "at repeated singular values"),
+}
+ADVICE = {
+    "sqrt": "For a length or a deviation, refgrad.norm and refgrad.std have the slope 0 at 0",
+    "log": "For x * log(y), refgrad.xlogy is right at 0, as refgrad.log_softmax is for log(softmax)",
+    "exp": "refgrad.softplus, refgrad.sigmoid and refgrad.logsumexp do not overflow",
+    "acos": "At 1 and -1, take the angle from refgrad.arctan2",
+    "cholesky": "The matrix is not positive definite in this dtype",
+    "gather": "An index is out of bounds",
+}
+INNER_GUARD = "guard its input too, as in where(ok, f(where(ok, x, 1)), 0)"
+
+
+def for_nan(names: Sequence[str], *, masked: bool, is_slope: bool, is_given: bool) -> str:
+    """`names` are those of the op and of the function around it, the outermost first."""
+    if is_given:
+        return "replace the NaN before any arithmetic, as in where(ok, x, 0), and mask the result"
+    if found := next(filter(None, map(REPLACEMENTS.get, names)), None):
+        return f"use refgrad.{found[0]}, which is right {found[1]}"
+    if masked:
+        general = INNER_GUARD
+    elif is_slope:
+        general = f"keep its input off that point, or {INNER_GUARD.replace(' too', '')}"
+    else:
+        general = "keep its input inside its domain and its result inside the dtype's range"
+    return ". ".join(filter(None, [general, ADVICE.get(names[-1])]))

@@ -1,0 +1,225 @@
+"""The places at which a function calls a custom rule."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from refgrad.certifier.findings.origin import Line
+from refgrad.certifier.origins import places
+from refgrad.certifier.origins.visiting import Spot, Visitor, as_written, lengths, spots
+from refgrad.certifier.tracing import devices, jaxprs
+from refgrad.certifier.tracing.failures import Raised, users_code
+from refgrad.certifier.tracing.opening import opened
+from refgrad.certifier.tracing.program import with_pullback
+from refgrad.certifier.tracing.subject import Subject
+from refgrad.core.dtypes import is_inexact
+from refgrad.core.walker import CUSTOM_RULES, equations
+
+RULES = {*CUSTOM_RULES, "custom_linear_solve", "call_hi_primitive"}
+# These neither make a fault nor hide one.
+WRAPPING = jaxprs.MOVES | {"reduce_sum", "reduce_precision", "iota", "sharding_constraint"}
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A rule, whose calls may be many."""
+
+    name: str
+    file: str = ""
+    number: int = 0
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> Definition | None:
+        """That of the rule that an equation applies, or that a `shard_map` holds."""
+        name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+        if name == "shard_map":
+            inner = list(filter(None, map(cls.of, equations(bodies[0]))))
+            return min(inner, key=lambda rule: rule.is_jaxs, default=None)
+        if name in CUSTOM_RULES:
+            source = bodies[0].debug_info.func_src_info
+            found = re.fullmatch(r"(.*?) at (.*):(\d+)", source)
+            return cls(found[1], found[2], int(found[3])) if found else cls(source)
+        if name == "custom_linear_solve":
+            source = eqn.params["jaxprs"].solve.debug_info.func_src_info
+            return cls(name, source.partition(" at ")[2].rpartition(":")[0])
+        return cls(name) if name in RULES or not jaxprs.is_jaxs_own(eqn.primitive) else None
+
+    @property
+    def is_jaxs(self) -> bool:
+        return places.is_jaxs(self.file)
+
+    @property
+    def line(self) -> Line | None:
+        return places.line_at(self.file, self.number) if self.number else None
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    spot: Spot
+    rule: Definition
+    call: int  # counted from 1, among the function's calls of this rule
+    calls: int
+    moving: tuple[int, ...]  # the inputs that depend on what is differentiated
+    used: tuple[int, ...]  # the outputs that get a cotangent
+
+    @property
+    def eqn(self) -> JaxprEqn:
+        return self.spot[-1]
+
+    @property
+    def iterations(self) -> int:
+        return math.prod(lengths(self.spot))
+
+    def function(self, *inputs: Any) -> list[Any]:
+        outputs = as_written(self.eqn, inputs)
+        return [outputs[i] for i in self.used]
+
+    def argument(self, position: int) -> str:
+        """The name of an input, as the rule's author knows it."""
+        params = self.eqn.params
+        signed = params.get("fwd_jaxpr_thunk") or params.get("call_jaxpr")
+        names = list(signed and signed.debug_info.arg_names or ())
+        if all(keys := [re.fullmatch(r"arrays\['(\w+)'\](.*)", name) for name in names]):
+            names = [key[1] + key[2] for key in keys if key]  # as the engine passes them
+        closed_over = params.get("num_consts", 0)
+        if len(names) + closed_over == len(self.eqn.invars) and names[position - closed_over]:
+            return names[position - closed_over]
+        return "" if "const_lengths" in params else str(position - closed_over)
+
+    @cached_property
+    def pullback(self) -> Jaxpr:
+        """From the inputs and the cotangents to the results and the moving inputs' cotangents."""
+
+        def pullback(inputs: list, cotangents: list) -> tuple[list, list]:
+            def call(moved: list, _: list) -> list:
+                return self.function(
+                    *(dict(enumerate(inputs)) | dict(zip(self.moving, moved))).values()
+                )
+
+            return with_pullback(call)([inputs[i] for i in self.moving], [], cotangents)
+
+        outputs = [self.eqn.outvars[i].aval for i in self.used]
+        with users_code():
+            return jax.make_jaxpr(pullback)([var.aval for var in self.eqn.invars], outputs)
+
+    def source(self, position: int | None, device: Any) -> Line | None:
+        """The line of the rule that last computes an input's cotangent, or else its first."""
+        try:
+            jaxpr = self.pullback
+        except Raised:
+            return self.rule.line
+        if position not in self.moving:
+            return self.rule.line
+        result = len(self.used) + self.moving.index(position)
+        jaxpr = opened(jaxpr, device, slice(result, result + 1), located=True) or jaxpr
+        computing = (
+            eqn
+            for eqn in reversed(list(equations(jaxpr)))
+            if eqn.primitive.name not in jaxprs.MOVES
+            and any(is_inexact(var.aval) for var in eqn.outvars)
+        )
+        return next(filter(None, map(places.line_of, computing)), self.rule.line)
+
+
+class Sites:
+    """Those of a subject. Each list is worked out on first use."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, jaxpr = subject, subject.function.jaxpr
+        self.steps = list(spots(jaxpr, devices.platform_name(subject.device))) if jaxpr else []
+        self.rules = {
+            spot: rule
+            for spot in self.steps
+            if (rule := Definition.of(spot[-1]))
+            and all(isinstance(var.aval, jax.core.ShapedArray) for var in spot[-1].invars)
+        }
+
+    @cached_property
+    def is_one_rule(self) -> bool:
+        """Whether the function is no more than one call, so that to judge it is to judge that."""
+        others = (spot for spot in self.steps if spot not in self.rules)
+        return (
+            len(self.rules) == 1
+            and not lengths(*self.rules)
+            and all(
+                spot[-1].primitive.name in WRAPPING
+                or not any(is_inexact(var.aval) for var in spot[-1].invars)
+                for spot in others
+            )
+        )
+
+    @cached_property
+    def custom(self) -> list[Site]:
+        """JAX's own rules are part of autodiff, and are looked at only to explain a refutation."""
+        if all(rule.is_jaxs for rule in self.rules.values()):
+            return []
+        return [site for site in self.all if not site.rule.is_jaxs]
+
+    @cached_property
+    def all(self) -> list[Site]:
+        """Those that the gradient goes through."""
+        calls = defaultdict(list)
+        for spot, rule in self.rules.items():
+            calls[rule].append(spot)
+        numbers = {spot: n for group in calls.values() for n, spot in enumerate(group, 1)}
+        moving, used = self._traffic()
+        return [
+            Site(spot, rule, numbers[spot], len(calls[rule]), *map(tuple, ends))
+            for spot, rule in self.rules.items()
+            if all(ends := (sorted(moving[spot]), sorted(used[spot])))
+        ]
+
+    def _traffic(self) -> tuple[dict[Spot, set[int]], dict[Spot, set[int]]]:
+        """Which inputs JAX perturbs and which outputs it gives a cotangent; all, if it raises."""
+        moving: dict[Spot, set[int]] = defaultdict(set)
+        used: dict[Spot, set[int]] = defaultdict(set)
+
+        def visit(spot: Spot, _: Any, inputs: list) -> list:
+            if spot not in self.rules:
+                return as_written(spot[-1], inputs)
+            inputs = [_watched(x, partial(moving[spot].add, i)) for i, x in enumerate(inputs)]
+            outputs = enumerate(as_written(spot[-1], inputs))
+            return [_watched(y, pulled=partial(used[spot].add, i)) for i, y in outputs]
+
+        def floats(atoms: list) -> set[int]:
+            return {i for i, var in enumerate(atoms) if is_inexact(var.aval)}
+
+        if not self.is_one_rule:
+            try:
+                with users_code(), self.subject.on_device():
+                    watching = with_pullback(Visitor.of(self.subject, visit))
+                    jax.eval_shape(watching, *self.subject.pullback_example)
+                return moving, used
+            except Raised:
+                pass
+        return (
+            {spot: floats(spot[-1].invars) for spot in self.rules},
+            {spot: floats(spot[-1].outvars) for spot in self.rules},
+        )
+
+
+def _watched(x: Any, moved: Callable = lambda: None, pulled: Callable = lambda: None) -> Any:
+    """`x`, which tells as it is traced whether it is perturbed, and whether it has a cotangent."""
+
+    def forward(x: Any) -> tuple[Any, None]:
+        if x.perturbed:
+            moved()
+        return x.value, None
+
+    def backward(_: None, g: Any) -> tuple[Any]:
+        if not isinstance(g, SymbolicZero):
+            pulled()
+        return (g,)
+
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(forward, backward, symbolic_zeros=True)
+    return identity(jnp.asarray(x)) if is_inexact(x) else x
