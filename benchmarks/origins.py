@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from itertools import product
 
 import equinox as eqx
@@ -29,7 +30,7 @@ def debug_nans_lines(fn, args):
     """The innermost line of the corpus in each traceback that it raises."""
     lines = set()
     try:
-        with jax.debug_nans(True):
+        with jax.debug_nans(True), redirect_stdout(None):
             eqx.filter_grad(fn)(*args)
     except FloatingPointError as raised:
         error = raised
@@ -37,6 +38,8 @@ def debug_nans_lines(fn, args):
             frames = traceback.extract_tb(error.__traceback__)
             lines.update([f.lineno for f in frames if "corpus" in f.filename][-1:])
             error = error.__cause__
+    except RecursionError:  # around a Pallas kernel
+        pass
     return lines
 
 
@@ -50,7 +53,8 @@ def faults():
         named = found.verdict == "refuted" and fault.is_named(found.origin)
         theirs = bool(debug_nans_lines(*fault.build(True)) & fault.lines)
         rows.append((named, theirs, seconds / usual))
-        print(f"| {fault.name} | {named} | {theirs} | {seconds:.2f} | {usual:.2f} | {seconds / usual:.1f} |")
+        times = f"{seconds:.2f} | {usual:.2f} | {seconds / usual:.1f}"
+        print(f"| {fault.name} | {named} | {theirs} | {times} |")
     named, theirs, ratios = zip(*rows)
     print(f"\nNamed {sum(named)} of {len(rows)}; debug_nans named {sum(theirs)}.")
     print(f"Time over the twin's: median {statistics.median(ratios):.1f}, most {max(ratios):.1f}.")
@@ -59,7 +63,9 @@ def faults():
 def transformer(library, dtype, fault):
     loss, args, layer = transformers.transformer(library, dtype, fault)
     found, seconds = timed(loss, args)
-    result = f"named: {transformers.is_named(found.origin, fault, layer)}" if fault else found.verdict
+    result = (
+        f"named: {transformers.is_named(found.origin, fault, layer)}" if fault else found.verdict
+    )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return f"| {library} | {dtype} | {fault} | {result} | {seconds:.0f} | {peak:.1f} |"
 

@@ -11,7 +11,11 @@ import numpy as np
 from refgrad.certifier.checks import running, second_order
 from refgrad.certifier.checks.running import ALWAYS, ON_REQUEST
 from refgrad.certifier.findings.certificate import Certificate
-from refgrad.certifier.origins.inquiry import Inquiry, Parts
+from refgrad.certifier.oracles import tolerances as tol
+from refgrad.certifier.origins.judging import Court
+from refgrad.certifier.origins.locating import Locator, undefined
+from refgrad.certifier.origins.rules import Rules
+from refgrad.certifier.origins.sites import Sites
 from refgrad.certifier.progress import progress
 from refgrad.certifier.tracing.devices import describe, unguarded
 from refgrad.certifier.tracing.doubles import Doubles
@@ -43,8 +47,9 @@ class Certifier:
         if order == 2:
             self.checks["second order"] = second_order.check
         with np.errstate(all="ignore"):
-            self.doubles = Doubles(Subject(fn, args, **options))
-        self.parts = Parts(self.doubles.subject)
+            subject = Subject(fn, args, **options)
+            self.doubles, self.sites = Doubles(subject), Sites(subject)
+        self.court = Court(subject, self.sites.custom, tol.CALLS)
         self.name = _name(fn)
         self.spelled = f"partial({self.name}, ...)" if isinstance(fn, partial) else self.name
         given = {"order": order != 1 and order, "checks": list(checks)} | options
@@ -55,18 +60,20 @@ class Certifier:
     def __call__(self, args: tuple, seed: int = 0) -> Certificate:
         with np.errstate(all="ignore"), unguarded(), progress(self.name) as announce:
             trial = Trial(self.doubles, args, seed)
-            inquiry = Inquiry(self.parts, trial, announce)
-            results = running.run(self.checks | {"gradient": inquiry.gradient}, trial, announce)
+            rules = Rules(self.court, trial, announce)
+            results = running.run(self.checks | {"gradient": rules.gradient}, trial, announce)
             *_, last = results.values()
-            findings = inquiry.located(last.findings, self.checks) or inquiry.unfelt()
+            findings = (
+                Locator(self.sites, rules, self.checks).located(last.findings) or rules.unfelt()
+            )
             reason = " ".join(result.reason for result in results.values() if result.reason)
-            origin = findings[0].origin if findings else inquiry.undefined() if reason else None
+            origin = findings[0].origin if findings else undefined(trial) if reason else None
         options = "".join(f", {option}" for option in self.options)
         return replace(
             results.get("gradient", Certificate()),
             findings=findings,
             origin=origin,
-            rules=() if findings else inquiry.covered(),
+            rules=() if findings else (*self.sites.only_rule, *rules.covered()),
             data=trial.subject.arguments.padded,
             resolution=None if findings else results["gradient"].resolution,
             reason=reason,

@@ -38,9 +38,13 @@ class Fault:
         return {first + i for i, line in enumerate(lines) if line.rstrip().endswith("# fault")}
 
     def is_named(self, origin):
-        named = origin and {x.number for x in (origin.line, origin.in_rule) if x and x.file.endswith("origins.py")}
+        named = origin and {
+            x.number for x in (origin.line, origin.in_rule) if x and x.file.endswith("origins.py")
+        }
         return bool(named and named & self.lines) and all(
-            wanted in getattr(origin, key) if isinstance(wanted, str) else wanted == getattr(origin, key)
+            wanted in getattr(origin, key)
+            if isinstance(wanted, str)
+            else wanted == getattr(origin, key)
             for key, wanted in self.expected.items()
         )
 
@@ -183,7 +187,9 @@ def nan_in_the_backward_kernel_of_pallas(faulty):
     def launch(p, g):
         block = pl.BlockSpec((4,), lambda i: (i,))
         like = jax.ShapeDtypeStruct(p.shape, p.dtype)
-        return pl.pallas_call(backward, like, grid=(2,), in_specs=[block] * 2, out_specs=block, interpret=True)(p, g)
+        return pl.pallas_call(
+            backward, like, grid=(2,), in_specs=[block] * 2, out_specs=block, interpret=True
+        )(p, g)
 
     @jax.custom_vjp
     def entropy(p):
@@ -234,7 +240,8 @@ def rule_wrong_in_one_layer_of_a_scanned_stack(faulty):
         return jnp.logaddexp(x, 0)
 
     def backward(x, g):
-        return (g * jnp.where(x > 6, 0.9 if faulty else jax.nn.sigmoid(x), jax.nn.sigmoid(x)),)  # fault
+        slope = jax.nn.sigmoid(x)
+        return (g * (jnp.where(x > 6, 0.9, slope) if faulty else slope),)  # fault
 
     activation.defvjp(lambda x: (activation(x), x), backward)
 
@@ -250,7 +257,9 @@ def rule_behind_a_tiny_layer_scale_in_bfloat16(faulty):
     def gate(x, factor):
         return jnp.tanh(x)
 
-    gate.defvjp(lambda x, _: (jnp.tanh(x), x), lambda factor, x, g: (g / jnp.cosh(x) ** 2 * factor,))
+    gate.defvjp(
+        lambda x, _: (jnp.tanh(x), x), lambda factor, x, g: (g / jnp.cosh(x) ** 2 * factor,)
+    )
 
     def loss(x):
         x = x + 1e-3 * gate(x, 1.0)
@@ -315,7 +324,9 @@ def pallas_backward_kernel_with_a_wrong_constant(faulty):
     def launch(x, g):
         block = pl.BlockSpec((2, 4), lambda i: (i, 0))
         like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return pl.pallas_call(backward, like, grid=(2,), in_specs=[block] * 2, out_specs=block, interpret=True)(x, g)
+        return pl.pallas_call(
+            backward, like, grid=(2,), in_specs=[block] * 2, out_specs=block, interpret=True
+        )(x, g)
 
     square.defvjp(lambda x: (x * x, x), lambda x, g: (launch(x, g),))
     return lambda w: jnp.tanh(square(normal(0, 4, 4) @ w)).sum(), (normal(1, 4, 4) / 3,)
@@ -326,7 +337,10 @@ def solve_that_is_wrongly_called_symmetric(faulty):
     a = normal(0, 3, 3) + 4 * np.eye(3, dtype=f32)
 
     def loss(b):
-        solve, transposed = (lambda _, b: jnp.linalg.inv(a) @ b), (lambda _, b: jnp.linalg.inv(a.T) @ b)
+        solve, transposed = (
+            (lambda _, b: jnp.linalg.inv(a) @ b),
+            (lambda _, b: jnp.linalg.inv(a.T) @ b),
+        )
         given = None if faulty else transposed
         x = lax.custom_linear_solve(lambda x: a @ x, b, solve, given, symmetric=faulty)  # fault
         return jnp.sum(jnp.sin(x))
@@ -340,7 +354,10 @@ def clipping_rule_beside_a_sound_one(faulty):
     def clipped(x):
         return x
 
-    clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -50, 50) if faulty else g,))  # fault
+    def backward(_, g):
+        return (jnp.clip(g, -50, 50) if faulty else g,)  # fault
+
+    clipped.defvjp(lambda x: (x, None), backward)
     return lambda x: jnp.sum(refgrad.tanh(clipped(jnp.sin(x))) ** 2), (normal(0, 5),)
 
 

@@ -144,7 +144,7 @@ class EquinoxModel(eqx.Module):
         return x @ self.embedding.T
 
 
-def transformer(library, dtype, fault=None, layer=3, size=Size()):  # noqa: B008
+def transformer(library, dtype, fault=None, layer=3, size=Size()):
     """A loss, its arguments, and the name by which a report must know the faulty layer."""
     faults = tuple(fault if n == layer else None for n in range(size.layers))
     tokens = np.random.default_rng(0).integers(1, size.vocabulary, (size.batch, size.length))
@@ -168,4 +168,6 @@ def transformer(library, dtype, fault=None, layer=3, size=Size()):  # noqa: B008
 
 def is_named(origin, fault, layer):
     lines = [line.text for line in (origin.line, origin.in_rule) if line] if origin else []
-    return any(text.endswith(f"# {fault}") for text in lines) and layer in origin.layer + origin.near
+    return (
+        any(text.endswith(f"# {fault}") for text in lines) and layer in origin.layer + origin.near
+    )

@@ -42,7 +42,9 @@ def finding(
     row, offset = _worst(got if worst_of is None else worst_of, expected, wrong, plain_row)
     index = leaf.index(offset)
     sampled = int(leaf.mask(wrong | ~np.isnan(expected[0])).sum())
-    partly = is_cotangent and sampled < leaf.size
+    fields = extent(leaf, wrong)
+    if is_cotangent and sampled < leaf.size:
+        fields["where"] = f"only {sampled} were sampled"
     return Finding(
         check,
         cause,
@@ -51,7 +53,7 @@ def finding(
         expected=leaf.array(expected[row], is_cotangent)[index].item(),
         oracles=opinions(row, offset),
         cotangent=cotangent(row) if cotangent else None,
-        **extent(leaf, wrong) | ({"where": f"only {sampled} were sampled"} if partly else {}),
+        **fields,
     )
 
 

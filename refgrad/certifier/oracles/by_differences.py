@@ -8,16 +8,17 @@ import numpy as np
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.differences import Differences, Slope
 from refgrad.certifier.oracles.turn import Ruling, Turn
-from refgrad.certifier.tracing.layout import Leaf, Vector, largest
+from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
 from refgrad.certifier.tracing.measures import dot, quantile, scale_of, spread
 
 
 def judge(turn: Turn, leaf: Leaf, elements: Vector, why: str) -> Ruling:
     """`why` says why autodiff could not. The search gets more lenient only as it must."""
-    eps, own = turn.trial.coarsest(leaf), scale_of(turn.claim[:, leaf.span])
+    claim = turn.claim[:, leaf.span]
+    eps, own = turn.trial.coarsest(leaf), scale_of(claim)
     if turn.doubles.formula:
         strict = tol.formula_slack(min(eps, tol.EPS32)) * own
-        ruling = _Search(turn, leaf, strict, careful=False).ruling(elements, why)
+        ruling = _Search(turn, leaf, claim, strict, careful=False).ruling(elements, why)
         if not ruling.wrong.any():
             return ruling
         slack = tol.formula_slack(eps)
@@ -28,25 +29,29 @@ def judge(turn: Turn, leaf: Leaf, elements: Vector, why: str) -> Ruling:
     else:
         unsteady = np.minimum(tol.ULPS * turn.unsteadiness[leaf.span], tol.GROSS * largest(own))
         allowed = tol.array_ulps(eps) * own + unsteady + tol.floor(leaf.dtype)
-    return _Search(turn, leaf, allowed, careful=True).ruling(elements, why)
+    return _Search(turn, leaf, claim, allowed, careful=True).ruling(elements, why)
 
 
 def finite_slope(turn: Turn, leaf: Leaf, offset: int) -> Ruling | None:
-    """The ruling on one element, if the formula is NaN there and the slope is plainly finite."""
-    search = _Search(turn, leaf, np.zeros(leaf.width * leaf.size), careful=False)
-    if not search.finite[offset] and np.isfinite(search.x[offset]):
+    """The ruling on an element at which the rule is NaN, if the slope there is plainly finite."""
+    got = turn.got[:, leaf.span]
+    search = _Search(turn, leaf, got, np.zeros(got.shape[1]), careful=False)
+    if np.isfinite(search.x[offset]):
         search.coordinate(offset)
-    return Ruling(leaf, "formula", search.wrong, search.expected) if search.wrong.any() else None
+    if not search.wrong.any() or largest(search.expected) > leaf.limit:
+        return None
+    return Ruling(leaf, "value", search.wrong, search.expected)
 
 
 class _Search:
     """Moves one array along random directions, bisects to what is wrong, and moves single
     elements where there are few. Its vectors span that array alone."""
 
-    def __init__(self, turn: Turn, leaf: Leaf, allowed: Vector, careful: bool) -> None:
+    def __init__(
+        self, turn: Turn, leaf: Leaf, claim: Vectors, allowed: Vector, careful: bool
+    ) -> None:
         self.trial, self.leaf, self.allowed = turn.trial, leaf, allowed[None]
         self.differences = Differences(turn.trial, turn.cotangents, careful)
-        claim = turn.claim[:, leaf.span]
         self.finite = np.isfinite(claim).all(0)
         self.nonzero = claim.any(0)
         self.claim = np.where(self.finite, claim, 0).astype(np.float64)

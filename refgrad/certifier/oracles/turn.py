@@ -133,7 +133,7 @@ class Ruling:
     """A judge's answer about one array of the arguments. Its vectors span that array alone."""
 
     leaf: Leaf
-    question: str  # "formula" or "rounding"
+    question: str  # "formula", "rounding", or "value" where the two are not told apart
     wrong: Vector
     expected: Vectors  # NaN where it was not found out
     blur: Vector | float = 0.0  # how far the measurement of either side may be off

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from refgrad.certifier.findings.origin import Origin
 from refgrad.certifier.origins import places
 from refgrad.certifier.origins.visiting import Spot, lengths, spots
 from refgrad.certifier.tracing import devices
 from refgrad.certifier.tracing.doubles import QUICK_TO_COMPILE, SMALL
-from refgrad.certifier.tracing.layout import Vector
+from refgrad.certifier.tracing.layout import Leaf, Vector
 from refgrad.certifier.tracing.opening import opened
 from refgrad.certifier.tracing.program import Program
 from refgrad.certifier.tracing.widening import Widening
@@ -51,7 +51,7 @@ class Guards:
 
     def origin(
         self, cotangent: Vector, position: int, got: float
-    ) -> tuple[Origin, set[int]] | None:
+    ) -> tuple[Origin, set[Leaf]] | None:
         """For one wrong element of the gradient; and the input arrays that lie upstream."""
         if not (self.jaxpr and self.suspects):
             return None
@@ -66,19 +66,13 @@ class Guards:
         where = places.place(spot)
         others = dict.fromkeys(places.line_of(*other) for other in guilty)
         inputs = self.trial.inputs
-        reaching = {
-            i
-            for i in range(len(inputs.leaves))
-            for other in guilty
-            if other[0] in _downstream(self.jaxpr, i)
-        }
         return Origin(
             **_words(spot),
             **where,
             others=tuple(line for line in others if line and line != where["line"]),
             near=places.nearest_parameter(self.jaxpr, spot, inputs),
             iteration=search.iteration(spot),
-        ), reaching
+        ), places.upstream(self.jaxpr, guilty, inputs)
 
     @cached_property
     def program(self) -> Program:
@@ -188,15 +182,6 @@ def _at_the_point(x: Array) -> Array:
 @_at_the_point.def_vmap
 def _(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
     return x[0] if batched[0] else x, False
-
-
-def _downstream(jaxpr: Jaxpr, position: int) -> set[JaxprEqn]:
-    reached, eqns = {id(jaxpr.invars[position])}, set()
-    for eqn in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, eqn.invars)):
-            reached.update(map(id, eqn.outvars))
-            eqns.add(eqn)
-    return eqns
 
 
 def _words(spot: Spot) -> dict[str, Any]:

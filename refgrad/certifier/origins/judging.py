@@ -26,8 +26,9 @@ class Hearing:
     """What came of one site. Its iterations are tried in order, as far as the first that fails."""
 
     site: Site
+    calls: int  # fewer than the site's iterations, if a branch skips it
+    certified: int
     doubles: Doubles | None = None
-    certified: int = 0
     iteration: tuple[int, ...] = ()
     findings: tuple[Finding, ...] = ()
 
@@ -57,7 +58,8 @@ class Court:
     def _hearing(
         self, site: Site, numbers: np.ndarray, columns: list, checks: Mapping, seed: int
     ) -> Hearing:
-        certified = 0
+        certified, tried = 0, len(self.recorder.wanted[site.spot])
+        calls = len(numbers) if tried == site.iterations else site.iterations
         for row, number in enumerate(numbers):
             inputs = tuple(column[row, ...] for column in columns)
             if any(np.isnan(inputs[i]).any() for i in site.moving):
@@ -66,9 +68,9 @@ class Court:
             results = running.run(checks, Trial(doubles, inputs, seed)).values()
             if findings := list(results)[-1].findings:
                 iteration = tuple(map(int, np.unravel_index(number, lengths(site.spot))))
-                return Hearing(site, doubles, certified, iteration, findings)
+                return Hearing(site, calls, certified, doubles, iteration, findings)
             certified += not any(result.reason for result in results)
-        return Hearing(site, certified=certified)
+        return Hearing(site, calls, certified)
 
     def _doubles(self, site: Site, inputs: tuple) -> Doubles:
         if site not in self.by_site:

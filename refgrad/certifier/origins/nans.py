@@ -1,312 +1,204 @@
 """Names the op behind a NaN or an infinity. That needs no oracle, only the program's own values."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import cached_property
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from refgrad.certifier.findings.origin import Origin
-from refgrad.certifier.origins import places, remedies
-from refgrad.certifier.origins.replay import Run
+from refgrad.certifier.origins import places, remedies, zeros
+from refgrad.certifier.origins.replay import Loop, Run
 from refgrad.certifier.origins.sites import Definition
-from refgrad.certifier.origins.trails import MATRIX_ROUTINES, Element, broadcast_index, trail
-from refgrad.certifier.origins.visiting import Recorder, Spot, Visitor, as_written, lengths
+from refgrad.certifier.origins.tagging import Tagged, is_backward
+from refgrad.certifier.origins.trails import Element, broadcast_index, trail
+from refgrad.certifier.origins.visiting import Recorder, lengths
 from refgrad.certifier.tracing import jaxprs
 from refgrad.certifier.tracing.layout import Vector
-from refgrad.certifier.tracing.opening import opened
-from refgrad.certifier.tracing.program import with_pullback
+from refgrad.certifier.tracing.opening import KERNEL
 from refgrad.certifier.trial import Trial
 from refgrad.core.dtypes import is_inexact
-from refgrad.core.walker import equations
 
-TAG = "refgrad spot "
-# An operation with one of these parameters works across elements.
-ACROSS = {"axes", "axis", "dimension", "dimension_numbers", "window_dimensions", "fft_type"}
+WITH_THE_USERS_CODE = {"while", "pallas_call", "shard_map"}
 SPELLED = {"select_n": "where", "integer_pow": "pow", "add_any": "add"}
 
 
 def origin(trial: Trial, cotangent: Vector, result: int, index: tuple[int, ...]) -> Origin | None:
     """That of one element of the results and the gradients, which are numbered in that order."""
-    subject = trial.subject
-    if subject.function.jaxpr is None:
+    if trial.subject.function.jaxpr is None:
         return None
-    tracer = _Tracer(trial)
-    with subject.on_device():
-        jaxpr = tracer.program()
-        if any(
-            not isinstance(v.aval, jax.core.ShapedArray) for e in equations(jaxpr) for v in e.invars
-        ):
-            return None  # a hidden program on refs, which a second run could disturb
-        args = [*trial.variables, *trial.constants, *trial.cotangent_arrays(cotangent)]
-        typed = [
-            np.asarray(x, a.dtype) if is_inexact(a) else x for x, a in zip(args, jaxpr.in_avals)
+    with trial.subject.on_device():
+        tagged = Tagged(trial.subject)
+        if not all(map(jaxprs.is_on_arrays, (jaxpr := tagged.jaxpr).eqns)):
+            return None  # a second run could disturb a ref
+        given = [*trial.variables, *trial.constants, *trial.cotangent_arrays(cotangent)]
+        args = [
+            np.asarray(x, t.dtype) if is_inexact(t) else x for x, t in zip(given, jaxpr.in_avals)
         ]
-        start = Element(Run(jaxpr, typed), jaxpr.outvars[result], index)
-        if np.isfinite(start.value):  # the compiler's rounding differs from that of single steps
+        start = Element(Run(jaxpr, args), jaxpr.outvars[result], index)
+        if np.isfinite(start.value):  # the compiler fuses operations, and then rounds less often
             return None
-        return tracer.explain(list(trail(start, lambda x: ~np.isfinite(x))))
+        *_, source = elements = list(trail(start, lambda x: ~np.isfinite(x)))
+        steps = [x for x in elements if _computes(x, source) and tagged.spot(x.eqns)]
+        if source.maker is None and np.isinf(source.value):  # a mask, harmless until it is a NaN
+            steps = [x for x in steps if np.isnan(x.value)] or steps
+        return _Culprit(trial, tagged, steps, source).origin() if steps else None
+
+
+def _computes(element: Element, source: Element) -> bool:
+    """A cast only hands a value on, unless it is what overflows."""
+    eqn = element.maker
+    return eqn is not None and (element is source or eqn.primitive.name not in jaxprs.MOVES)
 
 
 @dataclass(frozen=True)
 class _Call:
-    """What the user's op was given and gave, at the element in question."""
+    """What the user's op was given and what it gave, at the element in question."""
 
     iteration: tuple[int, ...]
     operands: list[Any]
     result: Any
 
 
-class _Tracer:
-    """Each step of the function is tagged, and JAX hands the tag on to that step's derivative."""
+class _Culprit:
+    """The last of `steps`, which lead back from the result. `source` is where their trail ends."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial, self.subject = trial, trial.subject
-        self.spots: list[Spot] = []
+    def __init__(self, trial: Trial, tagged: Tagged, steps: list[Element], source: Element) -> None:
+        self.trial, self.tagged, self.steps, self.source = trial, tagged, steps, source
+        self.element = steps[-1]
+        self.eqn = self.element.eqns[-1]  # what ran
+        self.spot = tagged.spot(self.element.eqns)
+        self.written = self.spot[-1]  # what the user wrote, of which `eqn` may be the slope
+        self.rule = Definition.of(self.written)
+        self.is_within = bool(self.rule) or self.written.primitive.name in WITH_THE_USERS_CODE
 
-    def program(self) -> Jaxpr:
-        tagged = self.spots
-
-        class Tagging(Visitor):
-            def step(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
-                tagged.append((*self.around, eqn))
-                with jax.named_scope(f"{TAG}{len(tagged) - 1}"):
-                    return super().step(eqn, inputs)
-
-        function = Tagging.of(self.subject, lambda spot, _, inputs: as_written(spot[-1], inputs))
-        jaxpr = jax.make_jaxpr(with_pullback(function))(*self.subject.pullback_example)
-        return opened(jaxpr, self.subject.device, located=True) or jaxpr
-
-    def spot(self, eqns: list[JaxprEqn]) -> Spot:
-        tags = [name for name in places.scopes(eqns) if name.startswith(TAG)]
-        return self.spots[int(tags[-1].removeprefix(TAG))] if tags else ()
-
-    def explain(self, elements: list[Element]) -> Origin | None:
-        """`elements` lead from the result back to the first that is not finite."""
-        first = elements[-1]
-        steps = [x for x in elements if x.maker and x.maker.primitive.name not in jaxprs.MOVES]
-        steps = steps if first.maker is None or first in steps else [*steps, first]
-        steps = [x for x in steps if self.spot(x.eqns)]
-        if first.maker is None and np.isinf(first.value):  # a mask, harmless until it is a NaN
-            steps = [x for x in steps if np.isnan(x.value)] or steps
-        if not steps:
-            return None
-        culprit = steps[-1]
-        spot, eqn = self.spot(culprit.eqns), culprit.eqns[-1]
-        rule, holds_it = Definition.of(spot[-1]), _has_body(spot[-1])
-        name = rule.name if rule else _name(eqn if holds_it else spot[-1])
-        call = self._call(spot, culprit) if _is_elementwise(spot[-1], culprit) else None
-        summary, is_slope = self._summary(culprit, spot, call, rule)
-        around = places.jax_functions(spot)[:1]
-        if around and around[0] != name:
-            summary += f", inside {around[0]}"
-        if given := self._argument(first):
-            summary += f". That comes from {given}, which is {_number(first.value)}"
-        cause = self._unstopped(steps)
-        where = places.place([*spot, eqn] if holds_it and not rule else spot)
-        inner = places.line_of(eqn) if rule else None
-        assert self.subject.function.jaxpr
+    def origin(self) -> Origin:
+        rule, spot, jaxpr = self.rule, self.spot, self.trial.subject.function.jaxpr
+        assert jaxpr
+        custom = rule if rule and not rule.is_jaxs else None
+        op = _name(self.eqn if self.is_within else self.written)
+        around = [*places.jax_functions(spot), *([rule.name] if rule and not custom else [])][:1]
+        summary = self._summary() + "".join(f", inside {f}" for f in around if f != op)
+        if custom:
+            given = f", given {_numbers(self.call.operands)}" if self.call else ""
+            summary += f", in the rule {custom.name}{given}"
+        if argument := self._argument():
+            summary += f". That comes from {argument}, which is {_numbers([self.source.value])}"
+        unstopped = zeros.unstopped(self.tagged, self.steps)
+        padded = bool(argument) and bool(np.isnan(self.source.value))
+        where = places.place([*spot, self.eqn] if self.is_within and not rule else spot)
+        where["layer"] = places.place(spot)["layer"]  # without the tags
         return Origin(
             "nan",
-            name,
+            custom.name if custom else op,
             summary,
-            cause,
-            remedies.for_nan(
-                [*around, name] if not rule or rule.is_jaxs else [_name(eqn)],
-                masked=bool(cause),
-                is_slope=is_slope,
-                is_given=bool(given) and bool(np.isnan(first.value)),
-            ),
-            **where | {"layer": "/".join(places.scopes(spot))},
-            in_rule=inner or rule.line if rule else None,
-            near=places.nearest_parameter(self.subject.function.jaxpr, spot, self.trial.inputs),
-            iteration=call.iteration if call else self._iteration(culprit, spot, holds_it),
+            str(unstopped or ""),
+            remedies.FOR_PADDING
+            if padded
+            else remedies.for_nan([*around, op], unstopped, self.is_slope),
+            **where,
+            in_rule=custom.own(places.line_of(self.eqn), spot) if custom else None,
+            near=places.nearest_parameter(jaxpr, spot, self.trial.inputs),
+            iteration=(*(self.call.iteration if self.call else self.iteration), *self._within()),
         )
 
-    def _summary(
-        self, culprit: Element, spot: Spot, call: _Call | None, rule: Definition | None
-    ) -> tuple[str, bool]:
-        eqn, written = culprit.eqns[-1], spot[-1]
-        if call and not rule:
-            at = _applied(_name(written), call.operands, written)
-            if np.isfinite(call.result):
-                return f"the slope of {at} is not finite", True
-            return f"{at} is {_number(call.result)}", False
-        if not _has_body(written) and not rule:
-            is_slope = eqn.primitive is not written.primitive or _is_backward(culprit)
-            what = f"{'the slope of ' * is_slope}{_name(written)}"
-            return f"{what} is {_number(culprit.value)} at {list(culprit.index)}", is_slope
-        step = _name(eqn)
-        if _is_elementwise(eqn, culprit):
-            step = _applied(step, [x.value for x in culprit.operands()], eqn)
-        summary = f"{step} is {_number(culprit.value)}"
-        if rule:
-            given = f", given {', '.join(map(_number, call.operands))}" if call else ""
-            summary += f", in the rule {rule.name}{given}"
-        return summary, False
+    @cached_property
+    def is_slope(self) -> bool:
+        if self.is_within:
+            return False
+        if self.call:
+            return bool(np.isfinite(self.call.result))
+        return self.eqn.primitive is not self.written.primitive or is_backward(self.element.eqns)
 
-    def _argument(self, first: Element) -> str:
-        run = first.run
-        if first.maker or run.entry or isinstance(first.var, Literal):
+    def _summary(self) -> str:
+        element, value = self.element, _numbers([self.element.value])
+        if self.is_within and _works_on(self.eqn, element):
+            return f"{_applied(self.eqn, [x.value for x in element.operands()])} is {value}"
+        if self.is_within:
+            return f"{_name(self.eqn)} gives {value}"
+        if not self.call:
+            what = f"{'the slope of ' * self.is_slope}{_name(self.written)}"
+            return f"{what} is {value}" + f" at {list(element.index)}" * bool(element.index)
+        applied = _applied(self.written, self.call.operands)
+        if self.is_slope:
+            return f"the slope of {applied} is not finite"
+        return f"{applied} is {_numbers([self.call.result])}"
+
+    def _argument(self) -> str:
+        """The given element that was already not finite, if there is one."""
+        source, run = self.source, self.source.run
+        if source.maker or run.entry or isinstance(source.var, Literal) or not source.index:
             return ""
-        at = list(first.index) if first.index else ""
-        if first.var not in run.jaxpr.invars:
-            return f"a constant array's element {at}"
-        return f"{self.subject.arguments.names[run.jaxpr.invars.index(first.var)]}{at}"
+        names = dict(zip(run.jaxpr.invars, self.trial.subject.arguments.names))
+        return f"{names.get(source.var, 'a constant at ')}{list(source.index)}"
 
-    def _iteration(self, element: Element, spot: Spot, inner_too: bool = False) -> tuple[int, ...]:
-        """Of the function's loops, which autodiff may have hoisted the step out of, and of those
-        inside its step."""
-        outer = {spot[: n + 1]: 0 for n, eqn in enumerate(spot) if eqn.primitive.name == "scan"}
-        inner, entries = [], element.run.entries
-        for n, entry in enumerate(entries):
-            if entry.turn is not None:
-                iteration = entry.run.loops[entry.eqn].iteration(entry.turn)
-                if (loop := self.spot([e.eqn for e in entries[: n + 1]])) in outer:
-                    outer[loop] = iteration
-                elif inner_too and spot[-1].primitive.name != "pallas_call":
-                    inner.append(iteration)
-        return *outer.values(), *inner
+    @cached_property
+    def loops(self) -> list[tuple[JaxprEqn, Any, int]]:
+        """Each loop around the culprit, the spot that it stands for, and its iteration."""
+        eqns = self.element.eqns
+        return [
+            (entry.eqn, self.tagged.spot(eqns[: n + 1]), loop.iteration(entry.turn))
+            for n, entry in enumerate(self.element.run.entries)
+            if entry.turn is not None and isinstance(loop := entry.run.inside(entry.eqn), Loop)
+        ]
 
-    def _call(self, spot: Spot, culprit: Element) -> _Call | None:
-        """The first call with the operands of that in which the culprit was found."""
+    @cached_property
+    def iteration(self) -> tuple[int, ...]:
+        """Of each of the function's scans. Autodiff hoists what is the same in every iteration."""
+        found = {spot: iteration for _, spot, iteration in self.loops}
+        scans = (n for n, eqn in enumerate(self.spot, 1) if eqn.primitive.name == "scan")
+        return tuple(found.get(self.spot[:n], 0) for n in scans)
+
+    def _within(self) -> list[int]:
+        """The iterations of the loops inside the spot. A kernel's grid is none of the user's."""
+        inner = ((eqn, n) for eqn, spot, n in self.loops if spot == self.spot and self.is_within)
+        return [n for eqn, n in inner if KERNEL not in places.scopes([eqn], "Transform")]
+
+    @cached_property
+    def call(self) -> _Call | None:
+        """The first call that has the operands of the one in which the culprit was found."""
+        if not _works_on(self.written, self.element):
+            return None
 
         def keep(inputs: list, outputs: list) -> list:
-            return [
-                x[broadcast_index(culprit.index, x.shape)]
-                for x in map(jnp.asarray, [*inputs, outputs[0]])
-            ]
+            arrays = map(jnp.asarray, [*inputs, outputs[0]])
+            return [x[broadcast_index(self.element.index, x.shape)] for x in arrays]
 
-        shape, trial = lengths(spot), self.trial
-        recorder = Recorder(self.subject, {spot: np.arange(np.prod(shape, dtype=int))}, keep)
+        trial, spot, shape = self.trial, self.spot, lengths(self.spot)
+        recorder = Recorder(trial.subject, {spot: np.arange(math.prod(shape))}, keep)
         numbers, (*operands, results) = recorder(trial.variables, trial.constants)[spot]
-        found = np.ravel_multi_index(self._iteration(culprit, spot), shape) if shape else 0
-        if found not in numbers:
-            return None
-        row = int(np.searchsorted(numbers, found))
-        same = np.all([x == x[row] for x in operands], 0)
-        first = numbers[same.argmax() if same.any() else row]
-        iteration = tuple(map(int, np.unravel_index(first, shape)))
-        return _Call(iteration, [x[row] for x in operands], results[row])
-
-    def _unstopped(self, steps: list[Element]) -> str:
-        """Why a zero on the way from the culprit did not stop it."""
-        for step in reversed(steps):
-            if np.isnan(step.value) and (zero := _zero_factor(step)):
-                break
-        else:
-            return ""
-        made = (x for x in trail(zero, lambda x: x == 0) if x.maker)
-        backward = [step, *takewhile(_is_backward, made)]
-        *_, stopper = (x for x in backward if x.eqns[-1].primitive.name not in SPREADING)
-        spot, own = self.spot(stopper.eqns), self.spot(steps[-1].eqns)
-        product = f"0 {'/ 0' if step.eqns[-1].primitive.name == 'div' and _is_finite(step) else '* ' + _spoiler(step, steps)} is NaN"
-        if not spot or spot == own or (places.jax_functions(spot) and spot[:-1] == own[:-1]):
-            return ""
-        line = places.line_of(*spot)
-        at = f" at {line.file}:{line.number}" if line else ""
-        name = _name(spot[-1])
-        if name == "where":
-            return f"the where{at} takes the other branch, but that only makes this one's cotangent 0, and {product}"
-        if name in ("mul", "dot_general", "div"):
-            return f"a zero weight{at} does not stop it, since {product}"
-        return f"the {name}{at} leaves this element out, but that only makes its cotangent 0, and {product}"
-
-
-SPREADING = {"broadcast_in_dim", "convert_element_type"}
-
-
-def _is_finite(step: Element) -> bool:
-    return all(np.isfinite(x.value) for x in step.operands())
-
-
-def _spoiler(step: Element, steps: list[Element]) -> str:
-    earlier = steps[steps.index(step) + 1 :]
-    return "inf" if earlier and np.isinf(earlier[0].value) else "NaN"
-
-
-def _zero_factor(step: Element) -> Element | None:
-    """The zero by which a product or a quotient was multiplied."""
-    eqn = step.eqns[-1]
-    if eqn.primitive.name in ("mul", "div"):
-        factors = step.operands()[: 1 if eqn.primitive.name == "div" else 2]
-    elif eqn.primitive.name == "dot_general":
-        terms = _terms(step)
-        spoilt = [~np.isfinite(terms[1][0]), ~np.isfinite(terms[0][0])]
-        factors = [
-            element(int(bad.argmax())) for (_, element), bad in zip(terms, spoilt) if bad.any()
-        ]
-    else:
-        factors = []
-    return next((x for x in factors if x.value == 0), None)
-
-
-def _terms(step: Element) -> list[tuple[np.ndarray, Callable[[int], Element]]]:
-    """For each operand of a matrix product, its factors in one element's sum, and their places."""
-    eqn, sides = step.eqns[-1], []
-    summed, batch = eqn.params["dimension_numbers"]
-    free = iter(step.index[len(batch[0]) :])
-    for var, own_summed, own_batch in zip(eqn.invars, summed, batch):
-        x = np.asarray(step.run.read(var))
-        index: list[Any] = [0] * x.ndim
-        for axis in range(x.ndim):
-            if axis in own_batch:
-                index[axis] = step.index[own_batch.index(axis)]
-            elif axis not in own_summed:
-                index[axis] = next(free)
-        grid = np.indices([x.shape[axis] for axis in own_summed]).reshape(len(own_summed), -1)
-        for axis, positions in zip(own_summed, grid):
-            index[axis] = positions
-        places_ = np.stack(np.broadcast_arrays(*index, np.zeros(1, int))[:-1], -1)
-        sides.append(
-            (
-                x[tuple(places_.T)],
-                lambda n, v=var, p=places_: Element(step.run, v, tuple(p[n].tolist())),
-            )
+        rows = np.flatnonzero(
+            numbers == (np.ravel_multi_index(self.iteration, shape) if shape else 0)
         )
-    return sides
+        if not rows.size:
+            return None
+        row = rows[0]
+        same = np.all([x == x[row] for x in operands], 0)
+        first = np.unravel_index(numbers[same.argmax() if same.any() else row], shape)
+        return _Call(tuple(map(int, first)), [x[row] for x in operands], results[row])
 
 
-def _is_backward(element: Element) -> bool:
-    return "transpose" in places.scopes(element.eqns, "Transform")
-
-
-def _has_body(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in ("while", "pallas_call", "shard_map") or bool(Definition.of(eqn))
-
-
-def _is_elementwise(eqn: JaxprEqn, like: Element) -> bool:
-    """Whether the equation maps elements to elements, in the shape of `like`'s array."""
-    shape, name = like.var.aval.shape, eqn.primitive.name
-    avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    if Definition.of(eqn):
-        bodies = jax.extend.core.jaxprs_in_params(eqn.params)
-        inner = [e for body in bodies for e in equations(body)]
-        if not inner or any(
-            ACROSS & set(e.params) or e.primitive.name in MATRIX_ROUTINES for e in inner
-        ):
-            return False
-    elif ACROSS & set(eqn.params) or name in MATRIX_ROUTINES or _has_body(eqn):
-        return False
-    return avals[-1].shape == shape and all(
-        x.ndim in (0, len(shape)) and all(n in (1, m) for n, m in zip(x.shape, shape))
-        for x in avals
-    )
+def _works_on(eqn: JaxprEqn, element: Element) -> bool:
+    """Whether the equation is elementwise, on arrays of the shape of this element's."""
+    result: Any = eqn.outvars[0].aval
+    return jaxprs.is_elementwise(eqn) and result.shape == element.var.aval.shape
 
 
 def _name(eqn: JaxprEqn) -> str:
     return SPELLED.get(eqn.primitive.name, eqn.primitive.name)
 
 
-def _applied(name: str, operands: list[Any], eqn: JaxprEqn) -> str:
+def _applied(eqn: JaxprEqn, operands: list[Any]) -> str:
+    if eqn.primitive.name == "convert_element_type":
+        return f"{eqn.params['new_dtype']}({_numbers(operands)})"
     exponent = [eqn.params["y"]] if eqn.primitive.name == "integer_pow" else []
-    return f"{name}({', '.join(map(_number, [*operands, *exponent]))})"
+    return f"{_name(eqn)}({_numbers([*operands, *exponent])})"
 
 
-def _number(x: Any) -> str:
-    x = np.asarray(x).item()
-    return f"{x:.6g}".replace("nan", "NaN") if isinstance(x, float | complex) else str(x)
+def _numbers(values: list[Any]) -> str:
+    numbers = (np.asarray(x).item() for x in values)
+    spelled = (f"{x:.6g}" if isinstance(x, float | complex) else str(x) for x in numbers)
+    return ", ".join(spelled).replace("nan", "NaN")

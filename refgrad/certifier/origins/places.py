@@ -7,13 +7,14 @@ from enum import Enum, auto
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from refgrad.certifier.findings.origin import Line
-from refgrad.certifier.tracing.layout import Layout
+from refgrad.certifier.tracing.layout import Layout, Leaf
+from refgrad.core.walker import live
 
 JAX = Path(jax.__file__).parent
 REFGRAD = Path(__file__).parents[2]
@@ -30,7 +31,13 @@ class Owner(Enum):
     PLUMBING = auto()
 
 
-def place(eqns: Sequence[JaxprEqn]) -> dict[str, Any]:
+class Place(TypedDict):
+    line: Line | None
+    library: Line | None
+    layer: str
+
+
+def place(eqns: Sequence[JaxprEqn]) -> Place:
     """The lines and the layer of an origin, given equations of which each holds the next."""
     found = list(frames(eqns))
     called = list(takewhile(lambda frame: _owner(frame.file_name) is not Owner.USER, found))
@@ -47,7 +54,7 @@ def line_of(*eqns: JaxprEqn) -> Line | None:
 def frames(eqns: Sequence[JaxprEqn]) -> Iterator[Any]:
     """Those that a user might look at, from the innermost outward."""
     for eqn in reversed(eqns):
-        traceback = eqn.source_info.traceback
+        traceback: Any = eqn.source_info.traceback
         for frame in traceback.frames if traceback else ():
             if (owner := _owner(frame.file_name)) is Owner.CERTIFIER:
                 break
@@ -86,6 +93,13 @@ def nearest_parameter(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn], inputs: Layout) ->
     """Only an array in a pytree has a name that tells its layer."""
     parameters = {i: str(leaf) for i, leaf in enumerate(inputs.leaves) if leaf.path}
     return min(filter(None, nearest_inputs(jaxpr, eqns, parameters)), default=(0, ""))[1]
+
+
+def upstream(jaxpr: Jaxpr, spots: Sequence[Sequence[JaxprEqn]], inputs: Layout) -> set[Leaf]:
+    """The arrays of the arguments that any of these steps depends on."""
+    operands = [var for spot in spots for var in spot[0].invars]
+    read = {id(var) for var in operands} | {id(v) for e in live(jaxpr, operands) for v in e.invars}
+    return {leaf for leaf, var in zip(inputs.leaves, jaxpr.invars) if id(var) in read}
 
 
 def is_jaxs(file: str) -> bool:

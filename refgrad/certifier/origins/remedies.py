@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from refgrad.certifier.origins.zeros import Unstopped
+
 # By the name of JAX's function or operation: where it fails, and the op that is right there.
 REPLACEMENTS = {
     "norm": ("norm", "at 0"),
@@ -18,25 +20,24 @@ REPLACEMENTS = {
 }
 ADVICE = {
     "sqrt": "For a length or a deviation, refgrad.norm and refgrad.std have the slope 0 at 0",
-    "log": "For x * log(y), refgrad.xlogy is right at 0, as refgrad.log_softmax is for log(softmax)",
+    "log": "For x * log(y), refgrad.xlogy is right at 0",
     "exp": "refgrad.softplus, refgrad.sigmoid and refgrad.logsumexp do not overflow",
     "acos": "At 1 and -1, take the angle from refgrad.arctan2",
     "cholesky": "The matrix is not positive definite in this dtype",
     "gather": "An index is out of bounds",
 }
-INNER_GUARD = "guard its input too, as in where(ok, f(where(ok, x, 1)), 0)"
+FOR_PADDING = "replace the NaN before any arithmetic, as in where(ok, x, 0), and mask the result"
+GUARDED = "where(ok, f(where(ok, x, 1)), 0)"
 
 
-def for_nan(names: Sequence[str], *, masked: bool, is_slope: bool, is_given: bool) -> str:
-    """`names` are those of the op and of the function around it, the outermost first."""
-    if is_given:
-        return "replace the NaN before any arithmetic, as in where(ok, x, 0), and mask the result"
+def for_nan(names: Sequence[str], unstopped: Unstopped | None, is_slope: bool) -> str:
+    """`names` are those of the function around the op, if it has one, and of the op."""
     if found := next(filter(None, map(REPLACEMENTS.get, names)), None):
         return f"use refgrad.{found[0]}, which is right {found[1]}"
-    if masked:
-        general = INNER_GUARD
-    elif is_slope:
-        general = f"keep its input off that point, or {INNER_GUARD.replace(' too', '')}"
+    if unstopped and unstopped.op == "select_n":
+        return f"guard the input too, as in {GUARDED}"
+    if unstopped or is_slope:
+        general = f"keep the input off that point, as in {GUARDED}"
     else:
-        general = "keep its input inside its domain and its result inside the dtype's range"
+        general = "keep the input inside the op's domain, and the result inside the dtype's range"
     return ". ".join(filter(None, [general, ADVICE.get(names[-1])]))

@@ -42,14 +42,14 @@ class Repairs:
 
     @cached_property
     def truth(self) -> Vectors:
-        assert (oracle := self.trial.doubles.oracle)
+        oracle = self.trial.doubles.oracle
+        assert oracle
         return self.trial.pull(oracle, self.turn.cotangents)
 
     def formula_harm(self, hearings: Collection[Hearing]) -> dict[Leaf, Vector]:
         """The elements that these make wrong in double precision, the worst array first."""
         trial = self._repaired(hearings)
-        assert (formula := trial.doubles.formula)
-        before, after = self.turn.claim, trial.pull(formula, self.turn.cotangents)
+        before, after = self.turn.claim, Turn(trial, self.turn.cotangents).claim
         effect = distance(before, after)
         shares = {
             leaf: largest(effect[leaf.span]) / top
@@ -101,7 +101,8 @@ class Repairs:
             if spot not in self.suspects:
                 return as_written(spot[-1], inputs)
             site, doubles = self.suspects[spot].site, self.suspects[spot].doubles
-            assert doubles and (plain := doubles.plain(doubles.subject.function))
+            plain = doubles and doubles.plain(doubles.subject.function)
+            assert plain
             on = switches[list(self.suspects).index(spot)]
             outputs = as_written(site.eqn, [_only_if(~on, x) for x in inputs])
             moving = [_only_if(on, inputs[i]) for i in site.moving]

@@ -3,7 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from refgrad.certifier.findings.origin import Line
+from refgrad.certifier.findings.origin import Line, Origin
 from refgrad.certifier.origins import places
 from refgrad.certifier.origins.visiting import Spot, Visitor, as_written, lengths, spots
 from refgrad.certifier.tracing import devices, jaxprs
@@ -22,6 +23,7 @@ from refgrad.certifier.tracing.opening import opened
 from refgrad.certifier.tracing.program import with_pullback
 from refgrad.certifier.tracing.subject import Subject
 from refgrad.core.dtypes import is_inexact
+from refgrad.core.partition import partition
 from refgrad.core.walker import CUSTOM_RULES, equations
 
 RULES = {*CUSTOM_RULES, "custom_linear_solve", "call_hi_primitive"}
@@ -57,8 +59,10 @@ class Definition:
     def is_jaxs(self) -> bool:
         return places.is_jaxs(self.file)
 
-    @property
-    def line(self) -> Line | None:
+    def own(self, line: Line | None, spot: Spot) -> Line | None:
+        """A line of this rule; its first, where JAX has given that of the call in its place."""
+        if line and line != places.line_of(*spot):
+            return line
         return places.line_at(self.file, self.number) if self.number else None
 
 
@@ -83,11 +87,11 @@ class Site:
         outputs = as_written(self.eqn, inputs)
         return [outputs[i] for i in self.used]
 
-    def argument(self, position: int) -> str:
+    def _argument(self, position: int) -> str:
         """The name of an input, as the rule's author knows it."""
         params = self.eqn.params
         signed = params.get("fwd_jaxpr_thunk") or params.get("call_jaxpr")
-        names = list(signed and signed.debug_info.arg_names or ())
+        names = list(signed.debug_info.arg_names or ()) if signed else []
         if all(keys := [re.fullmatch(r"arrays\['(\w+)'\](.*)", name) for name in names]):
             names = [key[1] + key[2] for key in keys if key]  # as the engine passes them
         closed_over = params.get("num_consts", 0)
@@ -111,23 +115,37 @@ class Site:
         with users_code():
             return jax.make_jaxpr(pullback)([var.aval for var in self.eqn.invars], outputs)
 
-    def source(self, position: int | None, device: Any) -> Line | None:
-        """The line of the rule that last computes an input's cotangent, or else its first."""
-        try:
-            jaxpr = self.pullback
-        except Raised:
-            return self.rule.line
-        if position not in self.moving:
-            return self.rule.line
-        result = len(self.used) + self.moving.index(position)
-        jaxpr = opened(jaxpr, device, slice(result, result + 1), located=True) or jaxpr
-        computing = (
-            eqn
-            for eqn in reversed(list(equations(jaxpr)))
-            if eqn.primitive.name not in jaxprs.MOVES
-            and any(is_inexact(var.aval) for var in eqn.outvars)
+    def origin(self, subject: Subject, position: int | None) -> Origin:
+        """This call as the origin of a fault, in the cotangent of one input if that is known."""
+        assert subject.function.jaxpr
+        argument = "" if position is None else self._argument(position)
+        with subject.on_device():
+            source = self._source(position, subject.device)
+        return Origin(
+            "rule",
+            self.rule.name,
+            f"the rule {self.rule.name}" + f", for its argument {argument}" * bool(argument),
+            argument=argument,
+            call=self.call,
+            in_rule=source,
+            near=places.nearest_parameter(subject.function.jaxpr, self.spot, subject.inputs),
+            **places.place(self.spot),
         )
-        return next(filter(None, map(places.line_of, computing)), self.rule.line)
+
+    def _source(self, position: int | None, device: Any) -> Line | None:
+        """The line of the rule that last computes an input's cotangent, or else its first."""
+        lines: Iterable[Line | None] = ()
+        if position in self.moving:
+            result = len(self.used) + self.moving.index(position)
+            with suppress(Raised):
+                jaxpr = opened(self.pullback, device, slice(result, result + 1), located=True)
+                lines = (
+                    places.line_of(eqn)
+                    for eqn in reversed(list(equations(jaxpr or self.pullback)))
+                    if eqn.primitive.name not in jaxprs.MOVES
+                    and any(is_inexact(var.aval) for var in eqn.outvars)
+                )
+        return self.rule.own(next(filter(None, lines), None), self.spot)
 
 
 class Sites:
@@ -139,9 +157,12 @@ class Sites:
         self.rules = {
             spot: rule
             for spot in self.steps
-            if (rule := Definition.of(spot[-1]))
-            and all(isinstance(var.aval, jax.core.ShapedArray) for var in spot[-1].invars)
+            if (rule := Definition.of(spot[-1])) and jaxprs.is_on_arrays(spot[-1])
         }
+        # JAX traces a rule once. If that is under jit's derivative, it loses the rule's lines.
+        for eqn in {spot[-1] for spot, rule in self.rules.items() if not rule.is_jaxs}:
+            with suppress(Raised), users_code(), subject.on_device():
+                jax.eval_shape(partial(_forward, eqn), [var.aval for var in eqn.invars])
 
     @cached_property
     def is_one_rule(self) -> bool:
@@ -157,10 +178,15 @@ class Sites:
             )
         )
 
+    @property
+    def only_rule(self) -> list[str]:
+        return [rule.name for rule in self.rules.values() if self.is_one_rule and not rule.is_jaxs]
+
     @cached_property
     def custom(self) -> list[Site]:
-        """JAX's own rules are part of autodiff, and are looked at only to explain a refutation."""
-        if all(rule.is_jaxs for rule in self.rules.values()):
+        """Those to be judged by themselves. JAX's own rules are part of autodiff, and are looked
+        at only to explain a refutation."""
+        if self.is_one_rule or all(rule.is_jaxs for rule in self.rules.values()):
             return []
         return [site for site in self.all if not site.rule.is_jaxs]
 
@@ -205,6 +231,11 @@ class Sites:
             {spot: floats(spot[-1].invars) for spot in self.rules},
             {spot: floats(spot[-1].outvars) for spot in self.rules},
         )
+
+
+def _forward(eqn: JaxprEqn, inputs: list) -> None:
+    floats, rebuild = partition(inputs, is_inexact)
+    jax.vjp(lambda floats: as_written(eqn, rebuild(floats)), floats)
 
 
 def _watched(x: Any, moved: Callable = lambda: None, pulled: Callable = lambda: None) -> Any:

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from refgrad.certifier.origins.replay import Loop, Run, evaluate
+from refgrad.certifier.origins.replay import Loop, Run, evaluate, has_body
+from refgrad.certifier.tracing.jaxprs import MATRIX_ROUTINES
 from refgrad.core.dtypes import is_inexact
 
 type Mark = Callable[[np.ndarray], np.ndarray]
 
 ORDINARY = 0.5  # inside the domain of nearly every function
-MATRIX_ROUTINES = {p.name for name, p in vars(lax.linalg).items() if name.endswith("_p")}
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Element:
     def maker(self) -> JaxprEqn | None:
         """The operation that computed it, unless it was only handed on or given."""
         eqn = None if isinstance(self.var, Literal) else self.run.makers.get(self.var)
-        return None if eqn in self.run.bodies or eqn in self.run.loops else eqn
+        return None if eqn and has_body(eqn) else eqn
 
     @property
     def eqns(self) -> list[JaxprEqn]:
@@ -69,13 +68,13 @@ def _before(element: Element, marked: Mark) -> Element | None:
         given = run.entry and var in run.jaxpr.invars
         return _outside(run, run.jaxpr.invars.index(var), index, marked) if given else None
     slot = eqn.outvars.index(var)
-    if body := run.bodies.get(eqn):
-        return Element(body, body.jaxpr.outvars[slot], index)
-    if not (loop := run.loops.get(eqn)):
+    if not has_body(eqn):
         return _operand(element, eqn, slot, marked)
+    if isinstance(loop := run.inside(eqn), Run):
+        return Element(loop, loop.jaxpr.outvars[slot], index)
     if slot < loop.carried:
         return _carried(loop, loop.turns, slot, index, marked)
-    return Element(loop.inside(loop.iteration(index[0])), loop.body.outvars[slot], index[1:])
+    return Element(loop.turn(loop.iteration(index[0])), loop.body.outvars[slot], index[1:])
 
 
 def _outside(run: Run, position: int, index: tuple[int, ...], marked: Mark) -> Element:
@@ -83,7 +82,8 @@ def _outside(run: Run, position: int, index: tuple[int, ...], marked: Mark) -> E
     assert run.entry
     outer, eqn, turn = run.entry.run, run.entry.eqn, run.entry.turn
     var = eqn.invars[position - len(run.jaxpr.invars)]
-    if turn is None or (slot := position - len((loop := outer.loops[eqn]).constants)) < 0:
+    loop = outer.inside(eqn)
+    if turn is None or isinstance(loop, Run) or (slot := position - len(loop.constants)) < 0:
         return Element(outer, var, index)
     if slot < loop.carried:
         return _carried(loop, turn, slot, index, marked)
@@ -102,11 +102,11 @@ def _carried(loop: Loop, turn: int, slot: int, index: tuple[int, ...], marked: M
     first = bisect_left(range(turn), True, max(0, turn - reach), turn - reach // 2, key=is_marked)
     if first == 0:
         return Element(loop.run, loop.eqn.invars[slot - loop.carried - len(loop.rows)], index)
-    return Element(loop.inside(first - 1), loop.body.outvars[slot], index)
+    return Element(loop.turn(first - 1), loop.body.outvars[slot], index)
 
 
 def _operand(element: Element, eqn: JaxprEqn, slot: int, marked: Mark) -> Element | None:
-    """A marked element of the operands that is enough to mark this one; `None` if none is needed."""
+    """A marked element of the operands that is enough to mark this one, unless none is needed."""
     run, inputs = element.run, element.run.inputs(eqn)
     arrays = {i: np.asarray(x) for i, x in enumerate(inputs) if is_inexact(x)}
     suspects = {i: np.flatnonzero(marked(x)) for i, x in arrays.items()}

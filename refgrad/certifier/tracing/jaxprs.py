@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.walker import CALLS, equations, live, value_of
@@ -24,6 +26,12 @@ MOVES = {
     "broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice",
     "dynamic_update_slice", "optimization_barrier", "pad", "reshape", "rev", "slice", "split",
     "squeeze", "stack", "tile", "transpose", "unstack",
+}  # fmt: skip
+MATRIX_ROUTINES = {p.name for name, p in vars(lax.linalg).items() if name.endswith("_p")}
+# An operation with one of these parameters works across elements.
+ACROSS = {
+    "axes", "axis", "dimension", "dimension_numbers", "dimensions", "fft_type", "permutation",
+    "window_dimensions",
 }  # fmt: skip
 CASTS = {"convert_element_type", "reduce_precision"}
 
@@ -53,6 +61,27 @@ def produced_dtypes(jaxpr: Jaxpr) -> set[np.dtype]:
 
 def uses(jaxpr: Jaxpr, primitive: str) -> bool:
     return any(eqn.primitive.name == primitive for eqn in equations(jaxpr))
+
+
+def is_elementwise(eqn: JaxprEqn) -> bool:
+    """Whether each element of the one result comes from those in its place in the operands."""
+    if len(eqn.outvars) != 1 or not is_on_arrays(eqn):
+        return False
+    result, *operands = (np.shape(var.aval) for var in (*eqn.outvars, *eqn.invars))
+    inner = [part for body in jaxprs_in_params(eqn.params) for part in equations(body)]
+    return all(
+        len(shape) in (0, len(result)) and all(n in (1, m) for n, m in zip(shape, result))
+        for shape in operands
+    ) and not any(
+        ACROSS & set(part.params)
+        or part.primitive.name in {*MATRIX_ROUTINES, "pallas_call", "pad", "scan"}
+        for part in (eqn, *inner)
+    )
+
+
+def is_on_arrays(eqn: JaxprEqn) -> bool:
+    """As opposed to refs."""
+    return all(isinstance(var.aval, jax.core.ShapedArray) for var in eqn.invars)
 
 
 def literals(jaxpr: Jaxpr) -> Iterator[np.ndarray]:

@@ -29,6 +29,7 @@ PASSIVE = {
     "pvary", "reshard", "semaphore_signal", "semaphore_wait",
     "sharding_constraint", "trace_value",
 }  # fmt: skip
+KERNEL = "kernel"  # on the name stack, of what comes from a Pallas kernel
 SHARDINGS = {"sharding", "out_sharding"}
 
 
@@ -204,5 +205,7 @@ class _Located(_Opening):
     def step(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         own, outer = eqn.source_info, source_info_util.current()
         frames = own.traceback + outer.traceback if own.traceback else outer.traceback
-        with source_info_util.user_context(frames, name_stack=outer.name_stack + own.name_stack):
+        names = outer.name_stack + own.name_stack
+        names = names.transform(KERNEL) if eqn.primitive.name == "pallas_call" else names
+        with source_info_util.user_context(frames, name_stack=names):
             return super().step(eqn, inputs)
