@@ -124,6 +124,10 @@ class Trial:
         return np.isnan(self.outputs.pack(self.run_rule()[2]))
 
     @cached_property
+    def has_nan_gradient(self) -> bool:
+        return bool(np.isnan(self.rule(self.cotangents[:1])).any())
+
+    @cached_property
     def cotangents(self) -> Vectors:
         """The first is signed and the last positive. A NaN or infinite result gets none."""
         large = max(self.inputs.size, self.outputs.size) > tol.LARGE

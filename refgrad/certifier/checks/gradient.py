@@ -106,7 +106,7 @@ def _finding(turn: Turn, truth: Truth, ruling: Ruling) -> Finding:
 
 def _nans(turn: Turn) -> tuple[Finding, ...]:
     """A NaN spreads to most of a model. One, where the slope is finite, is proof enough."""
-    if not np.isnan(turn.got).any():
+    if not (turn.trial.has_nan_gradient and np.isnan(turn.got).any()):
         return ()
     spoilt = {leaf: np.isnan(turn.got[:, leaf.span]).any(0) for leaf in turn.trial.inputs}
     first, *others = (leaf for leaf, wrong in spoilt.items() if wrong.any())

@@ -48,7 +48,7 @@ class Locator:
         cotangent = trial.outputs.pack(found.cotangent, dual=True)
         result = len(trial.outputs.leaves) + trial.inputs.leaves.index(leaf)
         origin = nans.origin(trial, cotangent, result, found.index or ())
-        return origin and (origin, lambda other: not np.isfinite(other.got))
+        return (origin, lambda other: not np.isfinite(other.got)) if origin else None
 
     def _only_rule(self, found: Finding) -> Found:
         subject, leaf = self.trial.subject, self._leaf(found)
@@ -61,8 +61,8 @@ class Locator:
         return replace(origin, near=""), lambda _: False
 
     def _rule(self, found: Finding, rules: Rules | None = None) -> Found:
-        origin = (rules or self.rules).origin(found.check)
-        return origin and (origin, self._reaches(origin, rules or self.rules))
+        origin = (rules := rules or self.rules).origin(found.check)
+        return (origin, self._reaches(origin, rules)) if origin else None
 
     def _guard(self, found: Finding) -> Found:
         trial, leaf = self.trial, self._witnessed(found)

@@ -44,7 +44,7 @@ class Rules:
 
     def gradient(self, trial: Trial) -> Certificate:
         """The gradient check. A wrong formula shows sooner at its site than in the whole."""
-        if self.court.sites and np.isfinite(trial.rule(trial.cotangents[:1])).all():
+        if self.court.sites and not trial.has_nan_gradient:
             for group in self._groups("gradient"):
                 if self.repairs.can_try(group) and (harm := self.repairs.formula_harm(group)):
                     alone = (h for h in group[:-1] if self.repairs.formula_harm([h]))
