@@ -5,6 +5,7 @@ import re
 import jax
 
 from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.tracing.devices import describe
 from refgrad.certifier.tracing.failures import Raised
 from refgrad.certifier.trial import Trial
@@ -15,6 +16,8 @@ def check(trial: Trial) -> Certificate:
     try:
         subject.rule  # noqa: B018 (starts the compiler, which then works beside the oracle's)
         trial.doubles.oracle  # noqa: B018
+        if subject.function.coarsest > tol.EPS32:  # then its formula is always asked for
+            trial.doubles.formula  # noqa: B018
         _, cotangents, _ = trial.run_rule()
     except Raised as error:
         with subject.function.must_run():

@@ -18,13 +18,16 @@ REPLACEMENTS = {
     "eigh": ("hermitian_function", "at repeated eigenvalues"),
     "svd": ("polar", "at repeated singular values"),
 }
-ADVICE = {
+AT_THE_EDGE = {
     "sqrt": "For a length or a deviation, refgrad.norm and refgrad.std have the slope 0 at 0",
     "log": "For x * log(y), refgrad.xlogy is right at 0",
-    "exp": "refgrad.softplus, refgrad.sigmoid and refgrad.logsumexp do not overflow",
     "acos": "At 1 and -1, take the angle from refgrad.arctan2",
-    "cholesky": "The matrix is not positive definite in this dtype",
-    "gather": "An index is out of bounds",
+}
+BEYOND_IT = {
+    "exp": "keep the exponent small: refgrad.softplus, sigmoid and logsumexp do not overflow",
+    "cholesky": "the matrix is not positive definite in this dtype: add to its diagonal",
+    "gather": "an index is out of bounds: clip it, or give the gather a fill_value",
+    "convert_element_type": "scale the value down, or keep it in a dtype of a wider range",
 }
 FOR_PADDING = "replace the NaN before any arithmetic, as in where(ok, x, 0), and mask the result"
 GUARDED = "where(ok, f(where(ok, x, 1)), 0)"
@@ -36,8 +39,7 @@ def for_nan(names: Sequence[str], unstopped: Unstopped | None, is_slope: bool) -
         return f"use refgrad.{found[0]}, which is right {found[1]}"
     if unstopped and unstopped.op == "select_n":
         return f"guard the input too, as in {GUARDED}"
-    if unstopped or is_slope:
-        general = f"keep the input off that point, as in {GUARDED}"
-    else:
-        general = "keep the input inside the op's domain, and the result inside the dtype's range"
-    return ". ".join(filter(None, [general, ADVICE.get(names[-1])]))
+    if names[-1] in BEYOND_IT or not (unstopped or is_slope):
+        return BEYOND_IT.get(names[-1], "keep the input inside the op's domain and range")
+    general = f"keep the input off that point, as in {GUARDED}"
+    return ". ".join(filter(None, [general, AT_THE_EDGE.get(names[-1])]))

@@ -11,11 +11,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.turn import Turn
 from refgrad.certifier.origins.judging import Hearing
-from refgrad.certifier.origins.visiting import Spot, Visitor, as_written
+from refgrad.certifier.origins.sites import Definition
+from refgrad.certifier.origins.visiting import Spot, Visitor, as_written, spots
+from refgrad.certifier.tracing import devices
 from refgrad.certifier.tracing.doubles import Doubles
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
 from refgrad.certifier.tracing.measures import distance
@@ -48,8 +51,11 @@ class Repairs:
 
     def formula_harm(self, hearings: Collection[Hearing]) -> dict[Leaf, Vector]:
         """The elements that these make wrong in double precision, the worst array first."""
-        trial = self._repaired(hearings)
-        before, after = self.turn.claim, Turn(trial, self.turn.cotangents).claim
+        if self._is_all_that_differs(hearings):
+            before, after = self.turn.claim, self.truth
+        else:
+            repaired = Turn(self._repaired(hearings), self.turn.cotangents)
+            before, after = self.turn.claim, repaired.claim
         effect = distance(before, after)
         shares = {
             leaf: largest(effect[leaf.span]) / top
@@ -78,6 +84,19 @@ class Repairs:
             > tol.SAFETY * distance(after[:, leaf.span], truth).max()
             + tol.array_ulps(leaf.eps) * largest(truth)
             for leaf in self.trial.inputs
+        )
+
+    def _is_all_that_differs(self, hearings: Collection[Hearing]) -> bool:
+        """Whether the function with these repaired is the oracle, which needs no compiling."""
+        subject, chosen = self.trial.subject, {hearing.site.spot for hearing in hearings}
+        assert subject.function.jaxpr
+        steps = spots(subject.function.jaxpr, devices.platform_name(subject.device))
+        others = (spot[-1] for spot in steps if spot not in chosen)
+        return subject.truth is subject.function and not any(
+            eqn.primitive.name == "stop_gradient"
+            or Definition.of(eqn)
+            or any(jaxprs_in_params(eqn.params))
+            for eqn in others
         )
 
     def _error(self, gradients: Vectors, leaf: Leaf) -> float:

@@ -159,7 +159,7 @@ class Sites:
             for spot in self.steps
             if (rule := Definition.of(spot[-1])) and jaxprs.is_on_arrays(spot[-1])
         }
-        # JAX traces a rule once. If that is under jit's derivative, it loses the rule's lines.
+        # JAX traces a rule once, and under a derivative of jit it would lose its lines.
         for eqn in {spot[-1] for spot, rule in self.rules.items() if not rule.is_jaxs}:
             with suppress(Raised), users_code(), subject.on_device():
                 jax.eval_shape(partial(_forward, eqn), [var.aval for var in eqn.invars])
