@@ -21,7 +21,8 @@ ELSEWHERE = re.compile(r"\b(full|gpu|report|adapters)\b|(bench|certify)( --.*)?$
 
 
 def shape_of(output):
-    """Text without its decimals, whose last digits differ between processors."""
+    """Text without JAX's lines, or its decimals, whose last digits differ between processors."""
+    output = re.sub(r"jax/_src/.*", "jax", output)
     return re.sub(r"-?\d+(\.\d+|(\.\d+)?e-?\d+)", "#", output).split()
 
 
@@ -45,7 +46,7 @@ def test_code_blocks(page, tmp_path, monkeypatch, capsys):
         if language == "python":
             if file := re.match(r"# (\w+\.py)\n", block):
                 Path(file[1]).write_text(block)
-            exec(block, names)
+            exec(compile(block, file[1] if file else "<string>", "exec"), names)
         elif language == "text":
             assert shape_of(capsys.readouterr().out) == shape_of(block)
         elif language == "toml":

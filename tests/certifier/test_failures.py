@@ -98,3 +98,17 @@ def test_platforms_without_the_host_are_named():
     environment = os.environ | {"JAX_PLATFORMS": "absent"}
     ran = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert b"Add cpu to JAX_PLATFORMS" in ran.stderr
+
+
+def test_the_compiler_starts_before_any_program_compiles_in_the_background():
+    """Two first uses at once can crash XLA."""
+    script = (
+        "import threading, jax, refgrad\n"
+        "def note(event, *_, **__):\n"
+        "    if 'backend_compile' in event: print(threading.current_thread().name)\n"
+        "jax.monitoring.register_event_duration_secs_listener(note)\n"
+        "refgrad.certify(jax.numpy.sin, (1.0,))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    first, *others = done.stdout.split()
+    assert first == "MainThread" and set(others) - {first}

@@ -56,6 +56,74 @@ def fault(**expected):
     return lambda build: FAULTS.append(Fault(build, expected)) or build
 
 
+# ---------------------------------------------------------------- after public reports
+
+
+@fault(kind="nan", name="sqrt", iteration=(0,), remedy="refgrad.norm")
+def unused_spring_of_length_zero(faulty):
+    ends, used = np.array([[0, 1], [1, 2], [0, 0]]), np.array([[1], [1], [0]], bool)
+
+    def step(x, _):
+        d = x[ends[:, 1]] - x[ends[:, 0]]
+        d = d if faulty else jnp.where(used, d, 1.0)
+        length = jnp.linalg.norm(d, axis=1, keepdims=True)  # fault
+        pull = used * (length - 1) * d / (length + 1e-6)
+        return x.at[ends[:, 0]].add(0.1 * pull).at[ends[:, 1]].add(-0.1 * pull), None
+
+    return lambda x: jnp.sum(lax.scan(step, x, length=20)[0] ** 2), (normal(0, 3, 3),)
+
+
+@fault(kind="nan", summary="log(-1) is NaN", cause="where")
+def likelihood_of_padded_data(faulty):
+    y, seen = f32([0.2, 0.9, -1 if faulty else 0.5]), np.arange(3) < 2
+
+    def log_density(raw):
+        terms = (jnp.exp(raw) - 1) * jnp.log(y) + raw  # fault
+        return jnp.sum(jnp.where(seen, terms, 0))
+
+    return log_density, (f32(0.3),)
+
+
+@fault(kind="nan", name="sqrt")
+def meta_gradient_through_adam(faulty):
+    x, adam = normal(0, 8, 3) * f32([1, 1, 0]), optax.adam(0.01, eps_root=0 if faulty else 1e-8)
+
+    def loss(w):
+        return jnp.mean((jnp.tanh(x @ w) - 0.5) ** 2)
+
+    def adapted(w):
+        change, _ = adam.update(jax.grad(loss)(w), adam.init(w))  # fault
+        return loss(w + change)
+
+    return adapted, (normal(1, 3),)
+
+
+@fault(kind="guard", name="where")
+def rotation_guarded_at_no_angle(faulty):
+    def turned(w):
+        square = w @ w
+        angle = jnp.sqrt(jnp.where(square > 0, square, 1))
+        if faulty:
+            sinc = jnp.sin(jnp.where(square > 0, angle, 0)) / angle  # fault
+        else:
+            sinc = jnp.where(square > 0, jnp.sin(angle) / angle, 1 - square / 6)
+        return jnp.sum(jnp.sin(normal(0, 3) + sinc * jnp.cross(w, normal(1, 3))))
+
+    return turned, (np.zeros(3, f32),)
+
+
+@fault(kind="stop_gradient")
+def detached_bonds_beside_a_harmless_stop(faulty):
+    def energy(x):
+        bonds = x[1:] - x[0]
+        pair = jnp.sum(bonds**2, 1)
+        weights = jnp.exp(lax.stop_gradient(pair.min()) - pair)
+        angular = lax.stop_gradient(bonds) if faulty else bonds  # fault
+        return weights @ pair / weights.sum() + 0.1 * jnp.sum(jnp.tanh(angular @ angular.T))
+
+    return energy, (normal(0, 4, 3),)
+
+
 # ---------------------------------------------------------------- NaNs
 
 

@@ -100,7 +100,7 @@ class _Culprit:
             if padded
             else remedies.for_nan([*around, op], unstopped, self.is_slope),
             **where,
-            in_rule=custom.own(places.line_of(self.eqn), spot) if custom else None,
+            in_rule=custom.line(self.element.eqns[::-1], spot) if custom else None,
             near=places.nearest_parameter(jaxpr, spot, self.trial.inputs),
             iteration=(*(self.call.iteration if self.call else self.iteration), *self._within()),
         )

@@ -102,6 +102,10 @@ def upstream(jaxpr: Jaxpr, spots: Sequence[Sequence[JaxprEqn]], inputs: Layout) 
     return {leaf for leaf, var in zip(inputs.leaves, jaxpr.invars) if id(var) in read}
 
 
+def is_jaxs_alone(eqn: JaxprEqn) -> bool:
+    return all(_owner(frame.file_name) is Owner.JAX for frame in frames([eqn]))
+
+
 def is_jaxs(file: str) -> bool:
     return Path(file).is_relative_to(JAX)
 

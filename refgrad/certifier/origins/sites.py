@@ -59,11 +59,13 @@ class Definition:
     def is_jaxs(self) -> bool:
         return places.is_jaxs(self.file)
 
-    def own(self, line: Line | None, spot: Spot) -> Line | None:
-        """A line of this rule; its first, where JAX has given that of the call in its place."""
-        if line and line != places.line_of(*spot):
-            return line
-        return places.line_at(self.file, self.number) if self.number else None
+    def line(self, eqns: Iterable[JaxprEqn], spot: Spot) -> Line | None:
+        """That of the first of these equations that is the rule's own, or else the rule's first.
+        Those that JAX adds, as for `vmap`, have its lines or that of the call."""
+        lines = (places.line_of(eqn) for eqn in eqns if not places.is_jaxs_alone(eqn))
+        first = places.line_at(self.file, self.number) if self.number else None
+        call = places.line_of(*spot)
+        return next((line for line in lines if line != call), first)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,18 +136,19 @@ class Site:
 
     def _source(self, position: int | None, device: Any) -> Line | None:
         """The line of the rule that last computes an input's cotangent, or else its first."""
-        lines: Iterable[Line | None] = ()
+        steps: list[JaxprEqn] = []
         if position in self.moving:
             result = len(self.used) + self.moving.index(position)
             with suppress(Raised):
                 jaxpr = opened(self.pullback, device, slice(result, result + 1), located=True)
-                lines = (
-                    places.line_of(eqn)
-                    for eqn in reversed(list(equations(jaxpr or self.pullback)))
-                    if eqn.primitive.name not in jaxprs.MOVES
-                    and any(is_inexact(var.aval) for var in eqn.outvars)
-                )
-        return self.rule.own(next(filter(None, lines), None), self.spot)
+                steps = list(equations(jaxpr or self.pullback))
+        computing = (
+            eqn
+            for eqn in reversed(steps)
+            if eqn.primitive.name not in jaxprs.MOVES
+            and any(is_inexact(var.aval) for var in eqn.outvars)
+        )
+        return self.rule.line(computing, self.spot)
 
 
 class Sites:
