@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refgrad.certifier.checks import running, second_order
+from refgrad.certifier.checks import running
 from refgrad.certifier.checks.running import ALWAYS, ON_REQUEST
 from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.oracles import tolerances as tol
@@ -45,7 +45,7 @@ class Certifier:
             raise ValueError(f"unknown check {unknown[0]!r}: choose from {', '.join(CHECKS)}")
         self.checks = ALWAYS | {name: check for name, check in ON_REQUEST.items() if name in checks}
         if order == 2:
-            self.checks["second order"] = second_order.check
+            self.checks["second order"] = running.ALL["second order"]
         with np.errstate(all="ignore"):
             subject = Subject(fn, args, **options)
             self.doubles, self.sites = Doubles(subject), Sites(subject)
@@ -62,21 +62,21 @@ class Certifier:
             trial = Trial(self.doubles, args, seed)
             rules = Rules(self.court, trial, announce)
             results = running.run(self.checks | {"gradient": rules.gradient}, trial, announce)
-            *_, last = results.values()
-            findings = (
-                Locator(self.sites, rules, self.checks).located(last.findings) or rules.unfelt()
-            )
             reason = " ".join(result.reason for result in results.values() if result.reason)
-            origin = findings[0].origin if findings else undefined(trial) if reason else None
+            if found := next((r.findings for r in results.values() if r.findings), ()):
+                end = Certificate(Locator(self.sites, rules).located(found))
+            elif not (end := rules.unfelt()).findings and reason:
+                end = Certificate(origin=undefined(trial))
+        findings = end.findings
         options = "".join(f", {option}" for option in self.options)
         return replace(
             results.get("gradient", Certificate()),
             findings=findings,
-            origin=origin,
+            origin=findings[0].origin if findings else end.origin,
             rules=() if findings else (*self.sites.only_rule, *rules.covered()),
             data=trial.subject.arguments.padded,
             resolution=None if findings else results["gradient"].resolution,
-            reason=reason,
+            reason=reason or end.reason,
             costs=results.get("cost", Certificate()).costs,
             checks=tuple(results),
             subject=f"{self.name}({', '.join(_arguments(trial))})",

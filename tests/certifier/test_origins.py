@@ -3,9 +3,11 @@
 import json
 import os
 import pty
+import runpy
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -158,3 +160,43 @@ def test_a_terminal_sees_progress():
     subprocess.run([sys.executable, "-c", script], stderr=terminal, env=env, check=True)
     assert b"certifying sin" in os.read(screen, 2**16)
     os.close(screen), os.close(terminal)
+
+
+def test_a_nan_that_jit_would_hide():
+    def loss(x, mask):
+        return jnp.sum(jnp.sqrt(x * x * mask))
+
+    args = normal(0, 4), np.arange(4) % 2 == 0
+    assert np.isnan(jax.grad(loss)(*args)).any()
+    certificate = refgrad.certify(loss, args)
+    assert (certificate.findings[0].check, certificate.origin.name) == ("eager", "sqrt")
+
+
+def test_two_nans_have_two_origins():
+    def loss(a, b):
+        return jnp.sum(jnp.where(a > 0, jnp.sqrt(a), 0) + jnp.where(b > 0, jnp.log(b), 0))
+
+    findings = refgrad.certify(loss, (f32([-1, 1]), f32([0, 1]))).findings
+    assert [(f.origin.name, f.upstream) for f in findings] == [("sqrt", False), ("log", False)]
+
+
+def test_a_nan_at_second_order():
+    certificate = refgrad.certify(lambda x: (x * x) ** 1.5 + x, (f32([0, 1]),), order=2)
+    assert (certificate.findings[0].check, certificate.origin.name) == ("second order", "pow")
+
+
+def test_a_stop_that_the_surrogate_asks_for_is_innocent():
+    def loss(x):
+        rounded = x + lax.stop_gradient(jnp.round(x) - x)
+        return jnp.sum(rounded + 0.1 * lax.stop_gradient(x) * x)
+
+    certificate = refgrad.certify(
+        loss, (normal(0, 3),), surrogate=lambda x: (x + 0.1 * x * x).sum()
+    )
+    assert certificate.origin.line.text.startswith("return")
+
+
+def test_a_nan_from_beyond_a_kernels_last_block():
+    kernels = runpy.run_path(Path(__file__).parents[2] / "examples/pallas_tiles/kernels.py")
+    origin = refgrad.certify(kernels["scale"], (normal(0, 11, 2), normal(1, 2))).origin
+    assert origin.in_rule.text == "products = g[...] * x[...]" and "edge" in origin.summary

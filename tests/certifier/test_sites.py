@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import equinox as eqx
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from jax import lax
 
 import refgrad
-from tests.corpus.cases import normal
+from tests.corpus.cases import normal, on_host, pointwise, unary
 
 f32 = np.float32
 
@@ -100,3 +102,89 @@ def test_a_second_point_is_judged_at_its_own_values():
     certifier = refgrad.Certifier(lambda x: jnp.sin(double(x + 1)), (f32([1, 2]),))
     assert certifier((f32([1, 2]),))
     assert certifier((f32([1, 20]),)).origin.name == "double"
+
+
+def test_a_rule_that_is_right_where_autodiff_is_nan():
+    @jax.custom_jvp
+    def safe_sqrt(x):
+        return jnp.sqrt(x)
+
+    safe_sqrt.defjvps(lambda dx, y, x: jnp.where(x > 0, dx / (2 * jnp.where(x > 0, y, 1)), 0))
+
+    def distances(x):
+        return safe_sqrt(jnp.sum((x[:, None] - x) ** 2, -1))
+
+    refgrad.assert_certified(distances, (normal(0, 3, 2),))
+
+
+def test_a_masked_nan_hides_no_fault():
+    data, real = f32([1, 2, np.nan]), np.arange(3) < 2
+
+    def loss(x, factor):
+        rows = jnp.where(real, scaled_slope(x + data, factor), 0)
+        return jnp.sum(jnp.sin(x + 1e-6 * rows))
+
+    assert refgrad.certify(partial(loss, factor=1.5), (normal(0, 3),)).origin.name == "scaled_slope"
+    refgrad.assert_certified(partial(loss, factor=1.0), (normal(0, 3),))
+
+
+def test_a_fault_whose_harm_is_hidden_is_inconclusive():
+    hidden = pointwise(on_host(lambda xp, x: xp.sin(x)), jnp.cos)
+
+    def loss(x):
+        return hidden(scaled_slope(jnp.exp(scaled_slope(x, 1 / 8)), 8.0))
+
+    args = (normal(0, 4) / 2,)
+    certificate = refgrad.certify(loss, args)
+    assert certificate.verdict == "inconclusive" and certificate.origin.name == "scaled_slope"
+    assert refgrad.certify(loss, args, reference=lambda x: jnp.sin(jnp.exp(x)))
+
+
+def test_a_sum_does_not_vouch_for_the_rule_inside_it():
+    flipped = unary(jnp.sin, lambda g, x: g[::-1] * jnp.cos(x))
+    certificate = refgrad.assert_certified(lambda x: flipped(x).sum(), (normal(0, 4),))
+    assert certificate.rules[0].endswith("(0 of 1 call)")
+
+
+@pytest.mark.parametrize("size", [3, 2**17])
+def test_two_rules_are_both_named(size):
+    def loss(a, b):
+        return jnp.sum(jnp.sin(scaled_slope(a, 1.5)) + jnp.sin(pointwise(jnp.sin, jnp.sin)(b)))
+
+    findings = refgrad.certify(loss, (normal(0, size), normal(1, size))).findings
+    assert [f.name for f in findings] == ["a", "b"] and not findings[1].upstream
+    assert findings[0].origin.name == "scaled_slope" != findings[1].origin.name
+
+
+@jax.custom_vjp
+def times(x, factor):
+    return x * factor
+
+
+times.defvjp(lambda x, factor: (x * factor, factor), lambda factor, g: (g * factor, None))
+
+
+@jax.custom_vjp
+def logged(ref, x):
+    return x
+
+
+logged.defvjp(lambda ref, x: (x, ref), lambda ref, g: (jax.ref.set(ref, ..., g), g))
+
+SOUND = {
+    "a weak scalar": lambda x: times(x.astype(jnp.bfloat16), 0.5),
+    "an empty array": lambda x: x + times(x[:0], 2.0).sum(),
+    "an empty loop": lambda x: lax.scan(lambda h, _: (times(h, 2.0), None), x, length=0)[0],
+    "a rule that writes a ref": lambda x: logged(jax.new_ref(jnp.zeros(3)), x),
+    "a root": lambda y: lax.custom_root(
+        lambda x: x**3 - jnp.exp(y), y, lambda *_: jnp.exp(y / 3), lambda g, v: v / g(jnp.ones(3))
+    ),
+    "a checkpointed loop": lambda x: eqx.internal.scan(
+        lambda h, _: (jnp.sin(h) + x, None), x, None, length=4, kind="checkpointed"
+    )[0],
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_site_raises_no_alarm(name):
+    refgrad.assert_certified(lambda x: jnp.sin(SOUND[name](x)), (normal(0, 3),))

@@ -12,15 +12,13 @@ from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
 
 
-def certify_derived(
-    check: str,
-    trial: Trial,
-    leaves: Sequence[Leaf],
-    fn: Callable[..., Any],
-    args: tuple,
-    **options: Any,
-) -> Certificate:
-    """The first of `args` is a list of these `leaves` of the subject, which name the findings."""
+def derived_trial(trial: Trial, fn: Callable[..., Any], args: tuple, **options: Any) -> Trial:
+    subject = Subject(fn, args, backend=trial.subject.device.platform, **options)
+    return Trial(Doubles(subject), args, trial.seed)
+
+
+def certify_derived(check: str, derived: Trial, leaves: Sequence[Leaf]) -> Certificate:
+    """Its first argument is a list of these `leaves` of the subject, which name the findings."""
 
     def renamed(finding: Finding) -> Finding:
         if finding.argnum != 0:
@@ -28,8 +26,6 @@ def certify_derived(
         leaf = leaves[int(finding.path.strip("[]"))]
         return replace(finding, check=check, argnum=leaf.argnum, name=leaf.name, path=leaf.path)
 
-    subject = Subject(fn, args, backend=trial.subject.device.platform, **options)
-    derived = Trial(Doubles(subject), args, trial.seed)
     result = types.check(derived)
     result = result if result.findings else gradient.check(derived)
     return Certificate(tuple(map(renamed, result.findings)), result.reason)

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from refgrad.certifier.checks import eager
 from refgrad.certifier.checks.parts import Part, named, parts
 from refgrad.certifier.findings import diagnosis, witness
 from refgrad.certifier.findings.certificate import Certificate, Finding
@@ -31,7 +32,7 @@ def check(trial: Trial) -> Certificate:
     if (again := _in_turns(converged)).findings:
         return again if result.findings else result
     gradients = trial.rule(trial.cotangents)
-    for found in (f for f in result.findings if f.expected is not None):
+    for found in (f for f in result.findings if f.check == "gradient" and f.expected is not None):
         leaf = next(x for x in trial.inputs if (x.argnum, x.path) == (found.argnum, found.path))
         if not abs(found.got - found.expected) <= tol.SOLVER_ERROR * largest(
             gradients[:, leaf.span]
@@ -48,7 +49,7 @@ def check(trial: Trial) -> Certificate:
 def _in_turns(trial: Trial) -> Certificate:
     outside = _outside_the_domain(trial)
     turn = Turn(trial, trial.cotangents)
-    if not outside and (found := _nans(turn)):
+    if not outside and (found := _nans(turn) or eager.masked_nans(trial)):
         return Certificate(found, oracles=(DIFFERENCES,))
     truth = autodiff.consult(turn)
     whole = _judged(turn, truth, Part.WHOLE, bool(outside))
@@ -114,13 +115,21 @@ def _nans(turn: Turn) -> tuple[Finding, ...]:
     if not (proof := by_differences.finite_slope(turn, first, offset)):
         return ()
     found = witness.of_gradient(turn, proof, diagnosis.NAN)
-    found = replace(found, oracles={DIFFERENCES: found.expected})
-    return tuple(
+    return (
         replace(
-            found if leaf is first else Finding("gradient", diagnosis.NAN, got=np.nan),
-            **witness.extent(leaf, spoilt[leaf]),
-        )
-        for leaf in (first, *others)
+            found, oracles={DIFFERENCES: found.expected}, **witness.extent(first, spoilt[first])
+        ),
+        *(
+            Finding(
+                "gradient",
+                "NaN",
+                index=leaf.index(int(spoilt[leaf].argmax())),
+                got=np.nan,
+                cotangent=found.cotangent,
+                **witness.extent(leaf, spoilt[leaf]),
+            )
+            for leaf in others
+        ),
     )
 
 

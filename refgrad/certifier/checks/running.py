@@ -9,6 +9,7 @@ from refgrad.certifier.checks import (
     linearity,
     lowering,
     repeatability,
+    second_order,
     sharding,
     types,
     value,
@@ -36,6 +37,7 @@ ON_REQUEST: dict[str, Check] = {
     "sharding": sharding.check,
     "lowering": lowering.check,
 }
+ALL = ALWAYS | ON_REQUEST | {"second order": second_order.check}
 
 
 def run(

@@ -6,7 +6,7 @@ from itertools import chain, combinations, islice
 
 import numpy as np
 
-from refgrad.certifier.checks.derived import certify_derived
+from refgrad.certifier.checks.derived import certify_derived, derived_trial
 from refgrad.certifier.findings import witness
 from refgrad.certifier.findings.certificate import Certificate
 from refgrad.certifier.oracles import tolerances as tol
@@ -64,7 +64,9 @@ def _path(trial: Trial, moving: Sequence[Leaf], used: Sequence[Leaf], when: str)
     chosen = [x for leaf, x in zip(inputs, trial.variables) if leaf in moving]
     truth = None if subject.truth is subject.function else restricted(subject.truth)
     fn, args = restricted(subject.function), (chosen, fixed, trial.constants)
-    result = certify_derived("zero", trial, moving, fn, args, surrogate=truth, argnums=0)
+    result = certify_derived(
+        "zero", derived_trial(trial, fn, args, surrogate=truth, argnums=0), moving
+    )
     note = f"{when}, on the path for symbolic zeros"
     findings = tuple(replace(f, cause=f"{note}: {f.cause}") for f in result.findings)
     return Certificate(findings, result.reason and f"{note}: {result.reason}")

@@ -51,7 +51,7 @@ class Finding:
         heading = f"{self.check} of {subject}" if subject else self.check
         if self.wrong:
             heading += f": {self.wrong:,} of {self.size:,} elements wrong ({self.where})"
-        rows = {} if self.origin and self.origin.cause == self.cause else {"cause": self.cause}
+        rows = {} if self.origin and self.cause in self.origin.cause else {"cause": self.cause}
         if self.got is not None:
             at = f"at {list(self.index)}" if self.index else "value"
             rows[at] = f"got {_number(self.got)}"

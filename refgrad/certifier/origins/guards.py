@@ -50,12 +50,15 @@ class Guards:
         self.depth = max((len(lengths(spot)) for spot in self.suspects), default=0)
 
     def origin(
-        self, cotangent: Vector, position: int, got: float
+        self, cotangent: Vector, position: int, got: float, expected: float
     ) -> tuple[Origin, set[Leaf]] | None:
         """For one wrong element of the gradient; and the input arrays that lie upstream."""
         if not (self.jaxpr and self.suspects):
             return None
-        search = _Search(self, cotangent, position, got)
+        # A surrogate may ask for some stops, so there the search starts with all and lifts them.
+        stops = {spot for spot in self.suspects if spot[-1].primitive.name == "stop_gradient"}
+        start, goal = (stops, expected) if self.trial.subject.surrogate else (set(), got)
+        search = _Search(self, cotangent, position, start, goal)
         for tier in TIERS:
             among = [spot for spot in self.suspects if spot[-1].primitive.name in tier]
             if guilty := [spot for spot, _ in zip(search.guilty(among), range(MOST_NAMED))]:
@@ -98,27 +101,31 @@ class Guards:
 
 
 class _Search:
-    def __init__(self, guards: Guards, cotangent: Vector, position: int, got: float) -> None:
-        self.guards, self.cotangent, self.got = guards, cotangent, got
+    """Which switches, thrown from their `start`, lead the slope towards a `goal`."""
+
+    def __init__(
+        self, guards: Guards, cotangent: Vector, position: int, start: set[Spot], goal: float
+    ) -> None:
+        self.guards, self.cotangent, self.start, self.goal = guards, cotangent, start, goal
         trial = guards.trial
         self.step = STEP * (trial.steps[position] or 1.0)
         move = np.zeros(trial.inputs.size)
         move[position] = self.step
         self.point = trial.inputs.widened(trial.x), trial.wide_constants, trial.inputs.widened(move)
-        self.true = self._slopes([])
-        self.error = np.abs(got - self.true).max()
+        self.first = self._slopes([])
+        self.error = np.abs(goal - self.first).max()
 
     def guilty(self, among: Sequence[Spot]) -> Iterator[Spot]:
         """By bisection, since a group that changes nothing holds none."""
         if len(among) == 1:
             yield from among if self.share(among) >= SHARE else ()
-        elif among and not np.abs(self._slopes(among) - self.true).max() < SHARE * self.error:
+        elif among and not np.abs(self._slopes(among) - self.first).max() < SHARE * self.error:
             yield from self.guilty(among[len(among) // 2 :])
             yield from self.guilty(among[: len(among) // 2])
 
     def share(self, chosen: Sequence[Spot], spans: Sequence[tuple[int, int]] = ()) -> float:
         """How much of the error these account for. None, if they make the function jump."""
-        gains = np.abs(self.got - self.true) - np.abs(self.got - self._slopes(chosen, spans))
+        gains = np.abs(self.goal - self.first) - np.abs(self.goal - self._slopes(chosen, spans))
         return float(gains.max() / self.error) if np.all(gains > -self.error) else 0.0
 
     def iteration(self, spot: Spot) -> tuple[int, ...]:
@@ -134,7 +141,7 @@ class _Search:
         return tuple(start for start, _ in spans)
 
     def _slopes(self, chosen: Sequence[Spot], spans: Sequence[tuple[int, int]] = ()) -> Vector:
-        guards, outputs, on = self.guards, self.guards.trial.outputs, set(chosen)
+        guards, outputs, on = self.guards, self.guards.trial.outputs, self.start ^ set(chosen)
         limits = np.array([*spans, *[(0, 2**31)] * (guards.depth - len(spans))], int).reshape(-1, 2)
         results = guards.program(np.array([s in on for s in guards.suspects]), limits, *self.point)
         centre, *sides = (outputs.pack([np.asarray(y)[n] for y in results]) for n in range(3))

@@ -12,16 +12,18 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from refgrad.certifier.checks import running
 from refgrad.certifier.findings.certificate import Finding
 from refgrad.certifier.origins.sites import Site
+from refgrad.certifier.origins.trails import ORDINARY
 from refgrad.certifier.origins.visiting import Recorder, lengths
 from refgrad.certifier.tracing.doubles import Doubles
 from refgrad.certifier.tracing.failures import Raised, users_code
 from refgrad.certifier.tracing.opening import FOREIGN
 from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
+from refgrad.core.dtypes import is_inexact
 from refgrad.core.walker import equations
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hearing:
     """What came of one site. Its iterations are tried in order, as far as the first that fails."""
 
@@ -61,9 +63,7 @@ class Court:
         certified, tried = 0, len(self.recorder.wanted[site.spot])
         calls = len(numbers) if tried == site.iterations else site.iterations
         for row, number in enumerate(numbers):
-            inputs = tuple(column[row, ...] for column in columns)
-            if any(np.isnan(inputs[i]).any() for i in site.moving):
-                continue
+            inputs = tuple(_defined(column[row, ...]) for column in columns)
             doubles = self._doubles(site, inputs)
             results = running.run(checks, Trial(doubles, inputs, seed)).values()
             if findings := list(results)[-1].findings:
@@ -102,6 +102,11 @@ def _contents(jaxpr: Jaxpr) -> Iterator[str | bytes]:
     inner = (body for eqn in equations(jaxpr) for body in jaxprs_in_params(eqn.params))
     for constant in (x for body in (jaxpr, *inner) for x in body.consts):
         yield np.asarray(jax.random.key_data(constant) if _is_key(constant) else constant).tobytes()
+
+
+def _defined(x: Any) -> Any:
+    """A NaN that is masked further on must not keep the rest of a call from being judged."""
+    return np.where(np.isnan(x), np.asarray(ORDINARY, x.dtype), x) if is_inexact(x) else x
 
 
 def _is_key(x: Any) -> bool:

@@ -17,7 +17,8 @@ from refgrad.certifier.origins.tagging import Tagged, is_backward
 from refgrad.certifier.origins.trails import Element, broadcast_index, trail
 from refgrad.certifier.origins.visiting import Recorder, lengths
 from refgrad.certifier.tracing import jaxprs
-from refgrad.certifier.tracing.layout import Vector
+from refgrad.certifier.tracing.failures import Raised
+from refgrad.certifier.tracing.layout import Leaf, Vector
 from refgrad.certifier.tracing.opening import KERNEL
 from refgrad.certifier.trial import Trial
 from refgrad.core.dtypes import is_inexact
@@ -26,12 +27,18 @@ WITH_THE_USERS_CODE = {"while", "pallas_call", "shard_map"}
 SPELLED = {"select_n": "where", "integer_pow": "pow", "add_any": "add"}
 
 
-def origin(trial: Trial, cotangent: Vector, result: int, index: tuple[int, ...]) -> Origin | None:
-    """That of one element of the results and the gradients, which are numbered in that order."""
+def origin(
+    trial: Trial, cotangent: Vector, result: int, index: tuple[int, ...], eager: bool = False
+) -> tuple[Origin, set[Leaf]] | None:
+    """That of one element of the results and the gradients, which are numbered in that order; and
+    the arrays whose gradients it can reach. `eager` is for a NaN that only such a run has."""
     if trial.subject.function.jaxpr is None:
         return None
     with trial.subject.on_device():
-        tagged = Tagged(trial.subject)
+        try:
+            tagged = Tagged(trial.subject, eager)
+        except Raised:  # a rule that can be differentiated only where it was called
+            return None
         if not all(map(jaxprs.is_on_arrays, (jaxpr := tagged.jaxpr).eqns)):
             return None  # a second run could disturb a ref
         given = [*trial.variables, *trial.constants, *trial.cotangent_arrays(cotangent)]
@@ -45,7 +52,12 @@ def origin(trial: Trial, cotangent: Vector, result: int, index: tuple[int, ...])
         steps = [x for x in elements if _computes(x, source) and tagged.spot(x.eqns)]
         if source.maker is None and np.isinf(source.value):  # a mask, harmless until it is a NaN
             steps = [x for x in steps if np.isnan(x.value)] or steps
-        return _Culprit(trial, tagged, steps, source).origin() if steps else None
+        if not steps:
+            return None
+        reached = jaxprs.downstream(jaxpr, steps[-1].eqns[0])
+        gradients = zip(trial.inputs.leaves, jaxpr.outvars[len(trial.outputs.leaves) :])
+        spoilt = {leaf for leaf, var in gradients if id(var) in reached}
+        return _Culprit(trial, tagged, steps, source).origin(), spoilt
 
 
 def _computes(element: Element, source: Element) -> bool:
@@ -87,8 +99,9 @@ class _Culprit:
             summary += f", in the rule {custom.name}{given}"
         if argument := self._argument():
             summary += f". That comes from {argument}, which is {_numbers([self.source.value])}"
+        if self._is_unwritten():
+            summary += ". That comes from unwritten memory, or from beyond an array's edge"
         unstopped = zeros.unstopped(self.tagged, self.steps)
-        padded = bool(argument) and bool(np.isnan(self.source.value))
         where = places.place([*spot, self.eqn] if self.is_within and not rule else spot)
         where["layer"] = places.place(spot)["layer"]  # without the tags
         return Origin(
@@ -96,9 +109,7 @@ class _Culprit:
             custom.name if custom else op,
             summary,
             str(unstopped or ""),
-            remedies.FOR_PADDING
-            if padded
-            else remedies.for_nan([*around, op], unstopped, self.is_slope),
+            self._remedy([*around, op], unstopped),
             **where,
             in_rule=custom.line(self.element.eqns[::-1], spot) if custom else None,
             near=places.nearest_parameter(jaxpr, spot, self.trial.inputs),
@@ -126,6 +137,20 @@ class _Culprit:
         if self.is_slope:
             return f"the slope of {applied} is not finite"
         return f"{applied} is {_numbers([self.call.result])}"
+
+    def _is_unwritten(self) -> bool:
+        """Whether the trail ends at what a kernel was given in place of data."""
+        maker = self.source.maker
+        filled = maker is None or maker.primitive.name == "gather"
+        in_kernel = KERNEL in places.scopes(self.element.eqns, "Transform")
+        return in_kernel and filled and bool(np.isnan(self.source.value)) and not self._argument()
+
+    def _remedy(self, names: list[str], unstopped: zeros.Unstopped | None) -> str:
+        if self._is_unwritten():
+            return remedies.FOR_UNWRITTEN
+        if self._argument() and np.isnan(self.source.value):
+            return remedies.FOR_PADDING
+        return remedies.for_nan(names, unstopped, self.is_slope)
 
     def _argument(self) -> str:
         """The given element that was already not finite, if there is one."""

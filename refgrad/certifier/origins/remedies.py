@@ -30,6 +30,7 @@ BEYOND_IT = {
     "convert_element_type": "scale the value down, or keep it in a dtype of a wider range",
 }
 FOR_PADDING = "replace the NaN before any arithmetic, as in where(ok, x, 0), and mask the result"
+FOR_UNWRITTEN = "mask the last block with where, not by multiplying, and write a buffer before use"
 GUARDED = "where(ok, f(where(ok, x, 1)), 0)"
 
 

@@ -5,6 +5,7 @@ for it. So autodiff is put in its place, and it is to blame if that brings the g
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,11 +21,21 @@ from refgrad.certifier.origins.sites import Definition
 from refgrad.certifier.origins.visiting import Spot, Visitor, as_written, spots
 from refgrad.certifier.tracing import devices
 from refgrad.certifier.tracing.doubles import Doubles
+from refgrad.certifier.tracing.failures import Raised
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
-from refgrad.certifier.tracing.measures import distance
+from refgrad.certifier.tracing.measures import distance, scale_of
 from refgrad.certifier.tracing.subject import Subject
 from refgrad.certifier.trial import Trial
 from refgrad.core.dtypes import is_inexact
+
+
+@dataclass(frozen=True)
+class Harm:
+    """What some sites do to the gradient of one array."""
+
+    wrong: Vector
+    share: float  # of the array's largest element
+    is_all: bool  # whether the array is right without them
 
 
 class Repairs:
@@ -35,78 +46,79 @@ class Repairs:
         self.suspects = {h.site.spot: h for h in suspects if h.doubles and h.doubles.oracle}
 
     def can_try(self, hearings: Collection[Hearing]) -> bool:
-        """Where the rule exists because autodiff gives NaN, there is no truth to come nearer to."""
-        return bool(
-            self.trial.doubles.oracle
-            and self.trial.doubles.formula
-            and all(hearing.site.spot in self.suspects for hearing in hearings)
-            and np.isfinite(self.truth).all()
-        )
+        known = all(hearing.site.spot in self.suspects for hearing in hearings)
+        try:
+            return known and bool(self.trial.doubles.formula) and self._is_rebuilt(hearings)
+        except Raised:
+            return False
 
     @cached_property
     def truth(self) -> Vectors:
-        oracle = self.trial.doubles.oracle
-        assert oracle
-        return self.trial.pull(oracle, self.turn.cotangents)
+        """The oracle's gradient. Where that is NaN, as it often is beside a rule that exists for
+        that reason, the gradient with every suspect repaired; and NaN where neither will do."""
+        trial, oracle = self.trial, self.trial.doubles.oracle
+        unknown = np.full((len(self.turn.cotangents), trial.inputs.size), np.nan)
+        truth = trial.pull(oracle, self.turn.cotangents) if oracle else unknown
+        if np.isfinite(truth).all() or trial.subject.truth is not trial.subject.function:
+            return truth
+        return np.where(np.isfinite(truth), truth, self._repaired(self.suspects.values()).claim)
 
-    def formula_harm(self, hearings: Collection[Hearing]) -> dict[Leaf, Vector]:
-        """The elements that these make wrong in double precision, the worst array first."""
-        if self._is_all_that_differs(hearings):
-            before, after = self.turn.claim, self.truth
-        else:
-            repaired = Turn(self._repaired(hearings), self.turn.cotangents)
-            before, after = self.turn.claim, repaired.claim
-        effect = distance(before, after)
-        shares = {
-            leaf: largest(effect[leaf.span]) / top
-            for leaf in self.trial.inputs
-            if (top := largest(self.truth[:, leaf.span]) or largest(before[:, leaf.span]))
-            and self._error(after, leaf) < self._error(before, leaf)
-            and largest(effect[leaf.span]) > tol.NUDGE * largest(before)
-        }
-        # The rounding of a constant in a sound formula may be what the repair takes away.
-        plain = {leaf: s for leaf, s in shares.items() if s > tol.array_ulps(tol.EPS32)}
-        shares = plain or {
-            leaf: share
-            for leaf, share in shares.items()
-            if largest(effect[leaf.span]) > largest(self.turn.doubt[leaf.span])
-        }
-        return {
-            leaf: effect[leaf.span] > tol.NUDGE * largest(effect[leaf.span])
-            for leaf in sorted(shares, key=shares.__getitem__, reverse=True)
-        }
+    def formula_harm(self, hearings: Collection[Hearing]) -> dict[Leaf, Harm]:
+        """The arrays that these make wrong in double precision, the worst first."""
+        is_oracle = self._is_all_that_differs(hearings)
+        before, after = self.turn.claim, self.truth if is_oracle else self._repaired(hearings).claim
+        effect, was, left = (
+            scale_of(a - b) for a, b in [(before, after), (before, self.truth), (after, self.truth)]
+        )
+        harms, noise = {}, tol.NUDGE * largest(before)
+        for leaf in self.trial.inputs:
+            old, new = (np.linalg.norm(error[leaf.span]) for error in (was, left))
+            if new < old and (most := largest(effect[leaf.span])) > noise:
+                share = most / max(most, largest(self.truth[:, leaf.span]))
+                wrong = effect[leaf.span] > tol.AGREEMENT * most
+                harms[leaf] = Harm(wrong, share, bool(new <= tol.GROSS * old))
+        if not any(harm.share > tol.array_ulps(tol.EPS32) for harm in harms.values()):
+            # So little may be the rounding of a constant, in a formula that is sound here.
+            doubt = self.turn.doubt if harms else effect
+            harms = {
+                x: h for x, h in harms.items() if largest(effect[x.span]) > largest(doubt[x.span])
+            }
+        return dict(sorted(harms.items(), key=lambda item: -item[1].share))
 
     def harms_rounding(self, hearings: Collection[Hearing]) -> bool:
         """Whether these cause most of some array's error, in the user's dtypes."""
-        before, after = self.turn.got, self._repaired(hearings).rule(self.turn.cotangents)
+        known = np.isfinite(self.truth).all(0)
+        before, after = (
+            np.where(known, distance(turn.got, self.truth), 0)
+            for turn in (self.turn, self._repaired(hearings))
+        )
         return any(
-            distance(before[:, leaf.span], truth := self.truth[:, leaf.span]).max()
-            > tol.SAFETY * distance(after[:, leaf.span], truth).max()
-            + tol.array_ulps(leaf.eps) * largest(truth)
+            before[leaf.span].max()
+            > tol.SAFETY * after[leaf.span].max()
+            + tol.array_ulps(leaf.eps) * largest(self.truth[:, leaf.span])
             for leaf in self.trial.inputs
         )
+
+    def _is_rebuilt(self, hearings: Collection[Hearing]) -> bool:
+        return self._is_all_that_differs(hearings) or bool(self._doubles.formula)
 
     def _is_all_that_differs(self, hearings: Collection[Hearing]) -> bool:
         """Whether the function with these repaired is the oracle, which needs no compiling."""
         subject, chosen = self.trial.subject, {hearing.site.spot for hearing in hearings}
         assert subject.function.jaxpr
         steps = spots(subject.function.jaxpr, devices.platform_name(subject.device))
-        others = (spot[-1] for spot in steps if spot not in chosen)
         return subject.truth is subject.function and not any(
             eqn.primitive.name == "stop_gradient"
             or Definition.of(eqn)
             or any(jaxprs_in_params(eqn.params))
-            for eqn in others
+            for eqn in (spot[-1] for spot in steps if spot not in chosen)
         )
 
-    def _error(self, gradients: Vectors, leaf: Leaf) -> float:
-        return float(np.linalg.norm(distance(gradients[:, leaf.span], self.truth[:, leaf.span])))
-
-    def _repaired(self, hearings: Collection[Hearing]) -> Trial:
+    def _repaired(self, hearings: Collection[Hearing]) -> Turn:
         chosen = {hearing.site.spot for hearing in hearings}
         switches = np.array([spot in chosen for spot in self.suspects])
         args = self.trial.variables, self.trial.constants, switches
-        return Trial(self._doubles, args, self.trial.seed)
+        return Turn(Trial(self._doubles, args, self.trial.seed), self.turn.cotangents)
 
     @cached_property
     def _doubles(self) -> Doubles:

@@ -2,8 +2,9 @@
 
 import math
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
@@ -28,7 +30,10 @@ from refgrad.core.walker import CUSTOM_RULES, equations
 
 RULES = {*CUSTOM_RULES, "custom_linear_solve", "call_hi_primitive"}
 # These neither make a fault nor hide one.
-WRAPPING = jaxprs.MOVES | {"reduce_sum", "reduce_precision", "iota", "sharding_constraint"}
+WRAPPING = {
+    "convert_element_type", "copy", "reduce_precision", "reshape", "rev", "sharding_constraint",
+    "squeeze", "transpose",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,15 @@ class Definition:
         """That of the rule that an equation applies, or that a `shard_map` holds."""
         name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
         if name == "shard_map":
-            inner = list(filter(None, map(cls.of, equations(bodies[0]))))
-            return min(inner, key=lambda rule: rule.is_jaxs, default=None)
+            inner = {
+                rule for rule in map(cls.of, equations(bodies[0])) if rule and not rule.is_jaxs
+            }
+            if len(inner) > 1 or (inner and jaxprs.uses(bodies[0], "stop_gradient")):
+                return cls(f"shard_map({', '.join(sorted(rule.name for rule in inner))}, ...)")
+            return next(iter(inner), None)
+        if name == "call_hi_primitive":
+            (kind,) = map(type, eqn.params.values())
+            return cls(kind.__name__, getattr(sys.modules.get(kind.__module__), "__file__", ""))
         if name in CUSTOM_RULES:
             source = bodies[0].debug_info.func_src_info
             found = re.fullmatch(r"(.*?) at (.*):(\d+)", source)
@@ -86,7 +98,7 @@ class Site:
         return math.prod(lengths(self.spot))
 
     def function(self, *inputs: Any) -> list[Any]:
-        outputs = as_written(self.eqn, inputs)
+        outputs = as_written(self.eqn, [inputs[i] for i in _sources(self.eqn)])
         return [outputs[i] for i in self.used]
 
     def _argument(self, position: int) -> str:
@@ -99,7 +111,7 @@ class Site:
         closed_over = params.get("num_consts", 0)
         if len(names) + closed_over == len(self.eqn.invars) and names[position - closed_over]:
             return names[position - closed_over]
-        return "" if "const_lengths" in params else str(position - closed_over)
+        return str(position - closed_over) if signed else ""
 
     @cached_property
     def pullback(self) -> Jaxpr:
@@ -117,34 +129,36 @@ class Site:
         with users_code():
             return jax.make_jaxpr(pullback)([var.aval for var in self.eqn.invars], outputs)
 
-    def origin(self, subject: Subject, position: int | None) -> Origin:
-        """This call as the origin of a fault, in the cotangent of one input if that is known."""
+    def origin(self, subject: Subject, positions: Sequence[int]) -> Origin:
+        """This call as the origin of a fault, in the cotangents of these inputs."""
         assert subject.function.jaxpr
-        argument = "" if position is None else self._argument(position)
+        position = next(iter(positions), None)
+        names = list(filter(None, map(self._argument, positions)))
+        arguments = f", for its argument{'s' * (len(names) > 1)} {' and '.join(names)}"
         with subject.on_device():
             source = self._source(position, subject.device)
         return Origin(
             "rule",
             self.rule.name,
-            f"the rule {self.rule.name}" + f", for its argument {argument}" * bool(argument),
-            argument=argument,
+            f"the rule {self.rule.name}" + arguments * bool(names),
+            argument=next(iter(names), ""),
             call=self.call,
-            in_rule=source,
+            in_rule=source if self.rule.file else None,
             near=places.nearest_parameter(subject.function.jaxpr, self.spot, subject.inputs),
             **places.place(self.spot),
         )
 
     def _source(self, position: int | None, device: Any) -> Line | None:
         """The line of the rule that last computes an input's cotangent, or else its first."""
-        steps: list[JaxprEqn] = []
+        steps: Iterable[JaxprEqn] = ()
         if position in self.moving:
             result = len(self.used) + self.moving.index(position)
             with suppress(Raised):
-                jaxpr = opened(self.pullback, device, slice(result, result + 1), located=True)
-                steps = list(equations(jaxpr or self.pullback))
+                jaxpr = opened(self.pullback, device, located=True) or self.pullback
+                steps = jaxprs.leading_to(jaxpr, [result])
         computing = (
             eqn
-            for eqn in reversed(steps)
+            for eqn in steps
             if eqn.primitive.name not in jaxprs.MOVES
             and any(is_inexact(var.aval) for var in eqn.outvars)
         )
@@ -174,12 +188,16 @@ class Sites:
         return (
             len(self.rules) == 1
             and not lengths(*self.rules)
+            and self._returns_all(*self.rules)
             and all(
                 spot[-1].primitive.name in WRAPPING
                 or not any(is_inexact(var.aval) for var in spot[-1].invars)
                 for spot in others
             )
         )
+
+    def _returns_all(self, spot: Spot) -> bool:
+        return sum(is_inexact(y.aval) for y in spot[-1].outvars) == len(self.subject.outputs.leaves)
 
     @property
     def only_rule(self) -> list[str]:
@@ -201,6 +219,8 @@ class Sites:
             calls[rule].append(spot)
         numbers = {spot: n for group in calls.values() for n, spot in enumerate(group, 1)}
         moving, used = self._traffic()
+        for spot in self.rules:
+            moving[spot] &= {i for i in _sources(spot[-1]) if np.size(spot[-1].invars[i].aval)}
         return [
             Site(spot, rule, numbers[spot], len(calls[rule]), *map(tuple, ends))
             for spot, rule in self.rules.items()
@@ -234,6 +254,15 @@ class Sites:
             {spot: floats(spot[-1].invars) for spot in self.rules},
             {spot: floats(spot[-1].outvars) for spot in self.rules},
         )
+
+
+def _sources(eqn: JaxprEqn) -> list[int]:
+    """Which input each one is. A solver gets a value once for each function that closes over it,
+    and its rule is right only for all of those together."""
+    if eqn.primitive.name in CUSTOM_RULES:
+        return list(range(len(eqn.invars)))
+    ids = list(map(id, eqn.invars))
+    return list(map(ids.index, ids))
 
 
 def _forward(eqn: JaxprEqn, inputs: list) -> None:

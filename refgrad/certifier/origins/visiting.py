@@ -15,6 +15,7 @@ from refgrad.certifier.tracing import devices
 from refgrad.certifier.tracing.opening import taken
 from refgrad.certifier.tracing.program import Flat, Program
 from refgrad.certifier.tracing.subject import Subject
+from refgrad.core.dtypes import converted
 from refgrad.core.walker import CALLS, CUSTOM_RULES, Walker, bind, live
 
 type Spot = tuple[JaxprEqn, ...]  # a step of the function, after the calls and loops that hold it
@@ -29,6 +30,8 @@ def spots(jaxpr: Jaxpr, platform: str, around: Spot = ()) -> Iterator[Spot]:
         if eqn.primitive.name not in TRANSPARENT:
             yield *around, eqn
             continue
+        if eqn.params.get("length") == 0:
+            continue
         bodies = list(jaxprs_in_params(eqn.params))
         if platforms := eqn.params.get("branches_platforms"):
             bodies = [bodies[taken(platform, platforms)]]
@@ -42,6 +45,13 @@ def lengths(spot: Spot) -> tuple[int, ...]:
 
 
 def as_written(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """A rule may rely on a weak type, which an array that has been stored has lost."""
+    types: list[Any] = [var.aval for var in eqn.invars]
+    if eqn.primitive.name in CUSTOM_RULES:
+        inputs = [
+            converted(jnp.asarray(x), like.dtype, True) if getattr(like, "weak_type", False) else x
+            for x, like in zip(inputs, types)
+        ]
     with eqn.ctx.manager:
         return bind(eqn, inputs, eqn.params)
 
@@ -109,7 +119,8 @@ class Recorder:
                 rows[self.wanted[spot]] = range(len(self.wanted[spot]))
                 row = jnp.asarray(rows.reshape(lengths(spot)))[iteration] if iteration else 0
                 for column, x in zip(tables[spot], [True, *self.keep(inputs, outputs)]):
-                    column[row] = jnp.asarray(x)
+                    if column.size:
+                        column[row] = jnp.asarray(x)
             return outputs
 
         Visitor.of(self.subject, visit)(variables, constants)

@@ -1,7 +1,7 @@
 """Questions about a jaxpr."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -82,6 +82,36 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
 def is_on_arrays(eqn: JaxprEqn) -> bool:
     """As opposed to refs."""
     return all(isinstance(var.aval, jax.core.ShapedArray) for var in eqn.invars)
+
+
+def downstream(jaxpr: Jaxpr, source: JaxprEqn) -> set[int]:
+    """The ids of the variables that depend on an equation."""
+    reached = set(map(id, source.outvars))
+    for eqn in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, eqn.invars)):
+            reached.update(map(id, eqn.outvars))
+    return reached
+
+
+def is_mask(eqn: JaxprEqn) -> bool:
+    """A cast of booleans. XLA turns a product with one into a selection, which stops a NaN."""
+    source: Any = eqn.invars[0].aval if eqn.primitive.name == "convert_element_type" else None
+    return source is not None and source.dtype == bool and is_inexact(eqn.outvars[0].aval)
+
+
+def leading_to(jaxpr: Jaxpr, results: Sequence[int]) -> Iterator[JaxprEqn]:
+    """The operations behind these results, the last first, from inside calls and loops too."""
+    needed = {id(jaxpr.outvars[n]) for n in results}
+    for eqn in reversed(jaxpr.eqns):
+        if not (slots := [n for n, var in enumerate(eqn.outvars) if id(var) in needed]):
+            continue
+        needed.update(map(id, eqn.invars))
+        if eqn.primitive.name not in (*CALLS, "scan", "cond", "while"):
+            yield eqn
+            continue
+        for body in jaxprs_in_params(eqn.params):
+            if body is not eqn.params.get("cond_jaxpr"):
+                yield from leading_to(body, slots)
 
 
 def literals(jaxpr: Jaxpr) -> Iterator[np.ndarray]:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from refgrad.certifier.tracing.failures import Opaque
-from refgrad.certifier.tracing.refs import UNSET, unset
+from refgrad.certifier.tracing.refs import unset, unset_value
 from refgrad.core.walker import Cell
 
 # What XLA can run by itself. Any other primitive inside a kernel belongs to some device.
@@ -118,4 +118,4 @@ class _Tiling:
             raise Opaque(f"a block of {array.dtype}")
         if not np.any(self.margins):
             return array
-        return jnp.pad(array, self.margins, constant_values=UNSET)
+        return jnp.pad(array, self.margins, constant_values=unset_value(array))

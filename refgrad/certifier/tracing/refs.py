@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +13,26 @@ import numpy as np
 from jax import Array, lax
 
 from refgrad.certifier.tracing.failures import Opaque
+from refgrad.core.dtypes import is_inexact
 from refgrad.core.walker import Cell
 
-UNSET = 1  # what unwritten memory holds here: not NaN, which would spoil the masks around it
+_POISONED = ContextVar("poisoned", default=False)
+
+
+def poisoned() -> AbstractContextManager:
+    """Within this, unwritten floats are NaN, as they are in a kernel that is interpreted."""
+    return _POISONED.set(True)
+
+
+def unset_value(like: Any) -> float:
+    """What unwritten memory holds. To the oracles it is not NaN, which would spoil its masks."""
+    return np.nan if _POISONED.get() and is_inexact(like) else 1
 
 
 def unset(like: Any) -> Array:
     """A fresh buffer. A semaphore has no dtype of NumPy's, and no value that matters."""
     numeric = not jax.dtypes.issubdtype(like.dtype, jax.dtypes.extended)
-    return jnp.full(like.shape, UNSET, like.dtype if numeric else np.int32)
+    return jnp.full(like.shape, unset_value(like), like.dtype if numeric else np.int32)
 
 
 @dataclass(frozen=True)
@@ -46,7 +59,8 @@ class View:
     def read(self) -> Array:
         if self.positions is None:
             return self.cell.value
-        return jnp.ravel(self.cell.value).at[self.positions].get(mode="fill", fill_value=UNSET)
+        flat = jnp.ravel(self.cell.value)
+        return flat.at[self.positions].get(mode="fill", fill_value=unset_value(flat))
 
     def write(self, value: Any, *, add: bool = False) -> None:
         old = self.cell.value

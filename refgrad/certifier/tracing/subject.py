@@ -1,7 +1,7 @@
 """The function under test and its rule, as the user runs them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -177,8 +177,11 @@ class Subject:
 
             return UsersProgram(pullback, self.pullback_example, self.on_device)
 
-        compiled = program(self.function.function)
-        return compiled if compiled.jaxpr else program(self.function.unjitted)
+        # JAX cannot differentiate all that it can jit, such as a rule that names an axis.
+        with suppress(Raised):
+            if (compiled := program(self.function.function)).jaxpr:
+                return compiled
+        return program(self.function.unjitted)
 
     @cached_property
     def opened_rule(self) -> Jaxpr | Hidden:

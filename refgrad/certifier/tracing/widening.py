@@ -89,12 +89,13 @@ class Widening(Looping):
 
 
 class Differentiable(Widening):
-    """`Widening`, for autodiff to reverse."""
+    """`Widening`, for autodiff to reverse. Its masks multiply, as they do without `jit`."""
 
     def primitive(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         if eqn.primitive.name in slopes.ON_REALS and inputs[0].dtype == np.float64:
             return [slopes.ON_REALS[eqn.primitive.name](*inputs, **eqn.params)]
-        return super().primitive(eqn, inputs)
+        outputs = super().primitive(eqn, inputs)
+        return lax.optimization_barrier(outputs) if jaxprs.is_mask(eqn) else outputs
 
 
 class Noise(NamedTuple):
