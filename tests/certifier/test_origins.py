@@ -200,3 +200,22 @@ def test_a_nan_from_beyond_a_kernels_last_block():
     kernels = runpy.run_path(Path(__file__).parents[2] / "examples/pallas_tiles/kernels.py")
     origin = refgrad.certify(kernels["scale"], (normal(0, 11, 2), normal(1, 2))).origin
     assert origin.in_rule.text == "products = g[...] * x[...]" and "edge" in origin.summary
+
+
+def test_a_buffer_that_starts_as_nan_is_innocent():
+    def loss(x):
+        def write(buffer, n):
+            return buffer.at[n].set(jnp.sqrt(x[n])), None
+
+        return lax.scan(write, jnp.full(3, np.nan), jnp.arange(3))[0].sum()
+
+    origin = refgrad.certify(loss, (f32([1, -4, 1]),)).origin
+    assert (origin.summary, origin.iteration) == ("sqrt(-4) is NaN", (1,))
+
+
+def test_code_that_cannot_be_traced_gets_a_verdict_without_an_origin():
+    def loss(x):
+        return jnp.sum(x + lax.stop_gradient(x)) if x[0] > 0 else x[0]
+
+    certificate = refgrad.certify(loss, (f32([1, 2]),))
+    assert (certificate.verdict, certificate.origin) == ("refuted", None)

@@ -132,12 +132,12 @@ def test_a_fault_whose_harm_is_hidden_is_inconclusive():
     hidden = pointwise(on_host(lambda xp, x: xp.sin(x)), jnp.cos)
 
     def loss(x):
-        return hidden(scaled_slope(jnp.exp(scaled_slope(x, 1 / 8)), 8.0))
+        return scaled_slope(jnp.exp(scaled_slope(hidden(x), 1 / 8)), 8.0)
 
     args = (normal(0, 4) / 2,)
     certificate = refgrad.certify(loss, args)
     assert certificate.verdict == "inconclusive" and certificate.origin.name == "scaled_slope"
-    assert refgrad.certify(loss, args, reference=lambda x: jnp.sin(jnp.exp(x)))
+    assert refgrad.certify(loss, args, reference=lambda x: jnp.exp(jnp.sin(x)))
 
 
 def test_a_sum_does_not_vouch_for_the_rule_inside_it():

@@ -771,3 +771,15 @@ def test_inference_does_no_more_than_jax(name):
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 3), np.float32))
+
+
+def test_a_projector_at_repeated_eigenvalues_is_certified():
+    def projector(a):
+        return refgrad.hermitian_function(lambda w: w > 2, a)
+
+    a = np.diag(np.float32([1, 1, 3]))
+    specification = refgrad.core.rule_of(refgrad.hermitian_function).specification
+    np.testing.assert_allclose(specification(lambda w: w > 2, a), np.diag([0, 0, 1]), atol=1e-6)
+    refgrad.assert_certified(
+        projector, (a,), reference=functools.partial(specification, lambda w: w > 2)
+    )

@@ -94,7 +94,7 @@ class Certificate:
     reproduce: str = ""
     hidden: tuple[str, ...] = ()  # what the oracles could not see, and why
     origin: Origin | None = None  # of the first finding, or of a NaN that left the verdict open
-    rules: tuple[str, ...] = ()  # the custom rules that were certified at their own sites
+    rules: tuple[str, ...] = ()  # the custom rules that were judged at their own sites
     data: tuple[str, ...] = ()  # the arrays that were not differentiated, since they hold NaN
 
     @property

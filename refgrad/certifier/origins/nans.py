@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn, Literal
 
 from refgrad.certifier.findings.origin import Origin
 from refgrad.certifier.origins import places, remedies, zeros
+from refgrad.certifier.origins.definitions import Definition
 from refgrad.certifier.origins.replay import Loop, Run
-from refgrad.certifier.origins.sites import Definition
 from refgrad.certifier.origins.tagging import Tagged, is_backward
 from refgrad.certifier.origins.trails import Element, broadcast_index, trail
 from refgrad.certifier.origins.visiting import Recorder, lengths

@@ -16,8 +16,8 @@ from jax.extend.core import jaxprs_in_params
 
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.turn import Turn
+from refgrad.certifier.origins.definitions import Definition
 from refgrad.certifier.origins.judging import Hearing
-from refgrad.certifier.origins.sites import Definition
 from refgrad.certifier.origins.visiting import Spot, Visitor, as_written, spots
 from refgrad.certifier.tracing import devices
 from refgrad.certifier.tracing.doubles import Doubles
@@ -44,6 +44,7 @@ class Repairs:
     def __init__(self, trial: Trial, suspects: Sequence[Hearing]) -> None:
         self.trial, self.turn = trial, Turn(trial, trial.cotangents[[0, -1]])
         self.suspects = {h.site.spot: h for h in suspects if h.doubles and h.doubles.oracle}
+        self.harms: dict[frozenset[Hearing], dict[Leaf, Harm]] = {}
 
     def can_try(self, hearings: Collection[Hearing]) -> bool:
         known = all(hearing.site.spot in self.suspects for hearing in hearings)
@@ -65,6 +66,11 @@ class Repairs:
 
     def formula_harm(self, hearings: Collection[Hearing]) -> dict[Leaf, Harm]:
         """The arrays that these make wrong in double precision, the worst first."""
+        if (key := frozenset(hearings)) not in self.harms:
+            self.harms[key] = self._formula_harm(hearings)
+        return self.harms[key]
+
+    def _formula_harm(self, hearings: Collection[Hearing]) -> dict[Leaf, Harm]:
         is_oracle = self._is_all_that_differs(hearings)
         before, after = self.turn.claim, self.truth if is_oracle else self._repaired(hearings).claim
         effect, was, left = (

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -41,7 +41,6 @@ class Rules:
     ) -> None:
         self.court, self.trial, self.announce = court, trial, announce
         self.checks = {name: running.ALL[name] for name in ("type", check)}
-        self.harm = cache(lambda *group: self.repairs.formula_harm(group))
 
     @cached_property
     def hearings(self) -> list[Hearing]:
@@ -53,7 +52,8 @@ class Rules:
 
     def gradient(self, trial: Trial) -> Certificate:
         """The gradient check. In a large function a wrong formula shows far sooner at its site."""
-        if trial.doubles.size > tol.LARGE and self.court.sites and not trial.has_nan_gradient:
+        large = trial.doubles.size > tol.LARGE or len(trial.inputs.leaves) > tol.DIRECTIONS
+        if large and self.court.sites and not trial.has_nan_gradient:
             if found := self._wrong_formulas():
                 return Certificate(found, oracles=(AUTODIFF, DIFFERENCES))
             self.announce("gradient")
@@ -78,13 +78,12 @@ class Rules:
     def origin(self, check: str, leaf: Leaf | None) -> tuple[Origin, set[Leaf]] | None:
         """The rule that explains why an array failed a check, and all arrays that it explains."""
         subject = self.trial.subject
-        assert subject.function.jaxpr
         for group in self._groups(check):
-            reached = places.upstream(
-                subject.function.jaxpr, [h.site.spot for h in group], subject.inputs
-            )
+            assert subject.function.jaxpr
+            spots = [hearing.site.spot for hearing in group]
+            reached = places.upstream(subject.function.jaxpr, spots, subject.inputs)
             tried = check == "gradient" and self.repairs.can_try(group)
-            if tried and leaf in (harm := self.harm(*group)):
+            if tried and leaf in (harm := self.repairs.formula_harm(group)):
                 return self._guilty(group), {x for x in harm if harm[x].is_all}
             if (not leaf or leaf in reached) and (not tried or self.repairs.harms_rounding(group)):
                 return self._origin(group[0], group), reached
@@ -113,13 +112,16 @@ class Rules:
     def _wrong_formulas(self) -> tuple[Finding, ...]:
         groups = (group for group in self._groups("gradient") if self.repairs.can_try(group))
         return tuple(
-            found for group in groups if self.harm(*group) for found in self._harmed(group)
+            found
+            for group in groups
+            if self.repairs.formula_harm(group)
+            for found in self._harmed(group)
         )
 
     def _harmed(self, group: Group) -> Iterator[Finding]:
         turn, expected, origin = self.repairs.turn, self.repairs.truth, self._guilty(group)
         truth = Truth(expected, np.zeros(self.trial.inputs.size, bool))
-        for n, (leaf, harm) in enumerate(self.harm(*group).items()):
+        for n, (leaf, harm) in enumerate(self.repairs.formula_harm(group).items()):
             ruling = Ruling(leaf, "formula", harm.wrong, expected[:, leaf.span])
             said = {} if n else {"opinions": partial(opinions, turn, truth, ruling)}
             found = witness.of_gradient(turn, ruling, origin.cause, **said)
@@ -127,20 +129,19 @@ class Rules:
 
     def _guilty(self, group: Group) -> Origin:
         """The first call that does harm by itself."""
-        return self._origin(next((h for h in group[:-1] if self.harm(h)), group[-1]), group)
+        return self._origin(
+            next((h for h in group[:-1] if self.repairs.formula_harm([h])), group[-1]), group
+        )
 
     def _origin(self, hearing: Hearing, group: Group) -> Origin:
         found, site = hearing.findings[0], hearing.site
-        origin = site.origin(
-            self.trial.subject, [f.argnum for f in hearing.findings if f.argnum is not None]
-        )
-        call = f", in call {site.call} of {site.calls}" * (site.calls > 1)
-        more = f" and in {len(group) - 1} more" * (len(group) > 1)
-        extent = f" ({found.wrong:,} of {found.size:,} elements: {found.where})"
-        return replace(
-            origin,
-            summary=origin.summary + call + more,
-            cause=f"at that call, {found.cause}"
-            + extent * (0 < found.wrong < witness.NEARLY_ALL * found.size),
-            iteration=hearing.iteration,
-        )
+        wrong = [f.argnum for f in hearing.findings if f.argnum is not None]
+        origin = site.origin(self.trial.subject, wrong)
+        summary, cause = origin.summary, f"at that call, {found.cause}"
+        if site.calls > 1:
+            summary += f", in call {site.call} of {site.calls}"
+        if len(group) > 1:
+            summary += f" and in {len(group) - 1} more"
+        if 0 < found.wrong < witness.NEARLY_ALL * found.size:
+            cause += f" ({found.wrong:,} of {found.size:,} elements: {found.where})"
+        return replace(origin, summary=summary, cause=cause, iteration=hearing.iteration)

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -14,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from refgrad.certifier.findings.origin import Line, Origin
 from refgrad.certifier.origins import places
+from refgrad.certifier.origins.definitions import Definition
 from refgrad.certifier.origins.visiting import Spot, Visitor, as_written, lengths, spots
 from refgrad.certifier.tracing import devices, jaxprs
 from refgrad.certifier.tracing.failures import Raised, users_code
@@ -26,58 +26,13 @@ from refgrad.certifier.tracing.program import with_pullback
 from refgrad.certifier.tracing.subject import Subject
 from refgrad.core.dtypes import is_inexact
 from refgrad.core.partition import partition
-from refgrad.core.walker import CUSTOM_RULES, equations
+from refgrad.core.walker import CUSTOM_RULES
 
-RULES = {*CUSTOM_RULES, "custom_linear_solve", "call_hi_primitive"}
 # These neither make a fault nor hide one.
 WRAPPING = {
     "convert_element_type", "copy", "reduce_precision", "reshape", "rev", "sharding_constraint",
     "squeeze", "transpose",
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Definition:
-    """A rule, whose calls may be many."""
-
-    name: str
-    file: str = ""
-    number: int = 0
-
-    @classmethod
-    def of(cls, eqn: JaxprEqn) -> Definition | None:
-        """That of the rule that an equation applies, or that a `shard_map` holds."""
-        name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
-        if name == "shard_map":
-            inner = {
-                rule for rule in map(cls.of, equations(bodies[0])) if rule and not rule.is_jaxs
-            }
-            if len(inner) > 1 or (inner and jaxprs.uses(bodies[0], "stop_gradient")):
-                return cls(f"shard_map({', '.join(sorted(rule.name for rule in inner))}, ...)")
-            return next(iter(inner), None)
-        if name == "call_hi_primitive":
-            (kind,) = map(type, eqn.params.values())
-            return cls(kind.__name__, getattr(sys.modules.get(kind.__module__), "__file__", ""))
-        if name in CUSTOM_RULES:
-            source = bodies[0].debug_info.func_src_info
-            found = re.fullmatch(r"(.*?) at (.*):(\d+)", source)
-            return cls(found[1], found[2], int(found[3])) if found else cls(source)
-        if name == "custom_linear_solve":
-            source = eqn.params["jaxprs"].solve.debug_info.func_src_info
-            return cls(name, source.partition(" at ")[2].rpartition(":")[0])
-        return cls(name) if name in RULES or not jaxprs.is_jaxs_own(eqn.primitive) else None
-
-    @property
-    def is_jaxs(self) -> bool:
-        return places.is_jaxs(self.file)
-
-    def line(self, eqns: Iterable[JaxprEqn], spot: Spot) -> Line | None:
-        """That of the first of these equations that is the rule's own, or else the rule's first.
-        Those that JAX adds, as for `vmap`, have its lines or that of the call."""
-        lines = (places.line_of(eqn) for eqn in eqns if not places.is_jaxs_alone(eqn))
-        first = places.line_at(self.file, self.number) if self.number else None
-        call = places.line_of(*spot)
-        return next((line for line in lines if line != call), first)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,9 +74,8 @@ class Site:
 
         def pullback(inputs: list, cotangents: list) -> tuple[list, list]:
             def call(moved: list, _: list) -> list:
-                return self.function(
-                    *(dict(enumerate(inputs)) | dict(zip(self.moving, moved))).values()
-                )
+                given = dict(enumerate(inputs)) | dict(zip(self.moving, moved))
+                return self.function(*given.values())
 
             return with_pullback(call)([inputs[i] for i in self.moving], [], cotangents)
 
@@ -166,7 +120,7 @@ class Site:
 
 
 class Sites:
-    """Those of a subject. Each list is worked out on first use."""
+    """Those of a subject."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject, jaxpr = subject, subject.function.jaxpr

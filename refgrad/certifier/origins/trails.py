@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from refgrad.certifier.origins import places
 from refgrad.certifier.origins.replay import Loop, Run, evaluate, has_body
 from refgrad.certifier.tracing.jaxprs import MATRIX_ROUTINES
+from refgrad.certifier.tracing.opening import KERNEL
 from refgrad.core.dtypes import is_inexact
 
 type Mark = Callable[[np.ndarray], np.ndarray]
@@ -100,9 +102,18 @@ def _carried(loop: Loop, turn: int, slot: int, index: tuple[int, ...], marked: M
     while reach <= turn and is_marked(turn - reach):
         reach *= 2
     first = bisect_left(range(turn), True, max(0, turn - reach), turn - reach // 2, key=is_marked)
-    if first == 0:
-        return Element(loop.run, loop.eqn.invars[slot - loop.carried - len(loop.rows)], index)
+    start = loop.eqn.invars[slot - loop.carried - len(loop.rows)]
+    if first == 0 and not (turn and _is_a_fill(loop, start)):
+        return Element(loop.run, start, index)
+    first = first or turn  # a fill may have been overwritten since, so every turn is looked at
     return Element(loop.turn(first - 1), loop.body.outvars[slot], index)
+
+
+def _is_a_fill(loop: Loop, var: Any) -> bool:
+    """Whether a loop's first carry is a buffer of one value, as a kernel's results are."""
+    maker = None if isinstance(var, Literal) else loop.run.makers.get(var)
+    in_kernel = KERNEL in places.scopes([loop.eqn], "Transform")
+    return in_kernel or all(isinstance(x, Literal) for x in (maker.invars if maker else [var]))
 
 
 def _operand(element: Element, eqn: JaxprEqn, slot: int, marked: Mark) -> Element | None:

@@ -60,17 +60,23 @@ def unitary_factor(a: Array) -> Array:
 
 
 def of_eigenvalues(f: Callable[[Array], Array], a: Array) -> Array:
-    """`V f(w) V^H`. Where eigenvalues are close, `f` must be analytic across the spectrum."""
-    w = jnp.linalg.eigvalsh(lax.stop_gradient(a))
+    """`V f(w) V^H`. Where eigenvalues are close it is a polynomial in `a`, if one fits `f`."""
 
-    def by_vectors() -> Array:
+    def by_vectors(a: Array) -> Array:
         w, v = jnp.linalg.eigh(a)
         return product(v * f(w)[..., None, :], adjoint(v))
 
+    def fits() -> Array:
+        value = by_vectors(fixed)
+        allowed = jnp.finfo(w.dtype).eps ** 0.5 * jnp.maximum(_norm(value), 1)
+        return jnp.all(_norm(_by_interpolation(f, fixed, w) - value) <= allowed)
+
     if not a.size:
-        return by_vectors()
+        return by_vectors(a)
+    w = jnp.linalg.eigvalsh(fixed := lax.stop_gradient(a))
     close = jnp.any(jnp.diff(w) <= CLOSE * abs(w).max(-1, keepdims=True))
-    return lax.cond(close, lambda: _by_interpolation(f, a, w), by_vectors)
+    polynomial = lax.cond(close, fits, lambda: jnp.array(False))
+    return lax.cond(polynomial, lambda: _by_interpolation(f, a, w), lambda: by_vectors(a))
 
 
 def _by_interpolation(f: Callable[[Array], Array], a: Array, w: Array) -> Array:
