@@ -219,3 +219,15 @@ def test_code_that_cannot_be_traced_gets_a_verdict_without_an_origin():
 
     certificate = refgrad.certify(loss, (f32([1, 2]),))
     assert (certificate.verdict, certificate.origin) == ("refuted", None)
+
+
+def test_a_stop_among_many_arrays_takes_one_finding():
+    def loss(weights):
+        x = normal(0, 3)
+        for n, w in enumerate(weights):
+            x = x + jnp.tanh((lax.stop_gradient(x) if n == 9 else x) @ w)
+        return jnp.sum(x)
+
+    first, *others = refgrad.certify(loss, ([normal(n, 3, 3) / 4 for n in range(12)],)).findings
+    assert first.origin.kind == "stop_gradient"
+    assert [f.path for f in others if f.upstream] == [f"[{n}]" for n in range(1, 9)]

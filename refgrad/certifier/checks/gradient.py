@@ -8,9 +8,9 @@ import numpy as np
 from refgrad.certifier.checks import eager
 from refgrad.certifier.checks.parts import Part, named, parts
 from refgrad.certifier.findings import diagnosis, witness
-from refgrad.certifier.findings.certificate import Certificate, Finding
+from refgrad.certifier.findings.certificate import SHOWN, Certificate, Finding
 from refgrad.certifier.findings.opinions import AUTODIFF, DIFFERENCES, opinions
-from refgrad.certifier.oracles import autodiff, by_differences, judging, rounding
+from refgrad.certifier.oracles import autodiff, by_differences, formula, judging, rounding
 from refgrad.certifier.oracles import tolerances as tol
 from refgrad.certifier.oracles.autodiff import Truth
 from refgrad.certifier.oracles.turn import Ruling, Turn
@@ -52,6 +52,10 @@ def _in_turns(trial: Trial) -> Certificate:
     if not outside and (found := _nans(turn) or eager.masked_nans(trial)):
         return Certificate(found, oracles=(DIFFERENCES,))
     truth = autodiff.consult(turn)
+    if not outside and (faults := formula.plain_faults(turn, truth)):
+        shown = (_finding(turn, truth, ruling) for ruling in faults[:SHOWN])
+        others = (witness.of_gradient(turn, ruling, "a wrong term") for ruling in faults[SHOWN:])
+        return Certificate((*shown, *others), oracles=(AUTODIFF, DIFFERENCES))
     whole = _judged(turn, truth, Part.WHOLE, bool(outside))
     kinked = truth.hull.kinked if truth.hull else np.broadcast_to(False, trial.inputs.size)
     del truth

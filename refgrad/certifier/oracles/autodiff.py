@@ -127,16 +127,23 @@ def _directions(trial: Trial, moving: Vector | bool = True) -> Iterator[Vector]:
             yield direction
 
 
+def resolves(turn: Turn, gradients: Vectors, leaf: Leaf) -> bool:
+    """Whether finite differences bear out the gradient of one array."""
+    moving = turn.trial.inputs.spread(leaf.__eq__)
+    return _agrees(turn, gradients, turn.trial.direction() * moving)
+
+
 def _quickly_confirmed(turn: Turn, gradients: Vectors) -> bool:
-    """Close agreement is no accident, so it needs no estimate of the error."""
-    differences = Differences(turn.trial, turn.cotangents)
     return bool(np.isfinite(gradients).all()) and all(
-        np.all(
-            np.abs(differences.quotient(direction, tol.QUICK_STEP) - dot(gradients, direction))
-            <= tol.AGREEMENT * largest(spread(gradients, direction))
-        )
-        for direction in _directions(turn.trial)
+        _agrees(turn, gradients, direction) for direction in _directions(turn.trial)
     )
+
+
+def _agrees(turn: Turn, gradients: Vectors, direction: Vector) -> bool:
+    """Close agreement is no accident, so it needs no estimate of the error."""
+    slope = Differences(turn.trial, turn.cotangents).quotient(direction, tol.QUICK_STEP)
+    error = np.abs(slope - dot(gradients, direction))
+    return bool(np.all(error <= tol.AGREEMENT * largest(spread(gradients, direction))))
 
 
 def _confirmed(turn: Turn, gradients: Vectors, moving: Vector) -> Support:

@@ -36,7 +36,7 @@ def finite_slope(turn: Turn, leaf: Leaf, offset: int) -> Ruling | None:
     """The ruling on an element at which the rule is NaN, if the slope there is plainly finite."""
     got = turn.got[:, leaf.span]
     search = _Search(turn, leaf, got, np.zeros(got.shape[1]), careful=False)
-    if np.isfinite(search.x[offset]):
+    if np.isfinite(search.x[offset]) and not search.settles(offset):
         search.coordinate(offset)
     if not search.wrong.any() or largest(search.expected) > leaf.limit:
         return None
@@ -188,6 +188,16 @@ class _Search:
         self.expected[:, moved] = self.claim[:, moved] - excess / length
         self.wrong[moved], self.seen[moved] = True, (slope.bound + slack).min() / length
         return True
+
+    def settles(self, position: int) -> bool:
+        """Whether one estimate gives a slope in many digits, against which a NaN is wrong."""
+        unit = self.ordinary[position]
+        slope = self.differences.estimate(self._padded(unit * (np.arange(self.x.size) == position)))
+        if settled := bool(
+            np.all(slope.error <= tol.AGREEMENT * (np.abs(slope.value) + slope.gap))
+        ):
+            self.expected[:, position], self.wrong[position] = slope.value / unit, True
+        return settled
 
     def coordinate(self, position: int) -> None:
         for unit in dict.fromkeys([self.own[position], self.ordinary[position]]):

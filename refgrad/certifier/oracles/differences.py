@@ -84,6 +84,10 @@ class Differences:
         rise -= self._values(direction, -step)
         return dot(self.cotangents, rise) / (2 * step)
 
+    def estimate(self, direction: Vector) -> Slope:
+        """From the first step of the ladder alone."""
+        return self._extrapolated(direction, self.ladder[0], self._combined(self.rounding))
+
     def slope(
         self, direction: Vector, claim: Vector, wanted: Vector | float, hasty: bool = False
     ) -> Slope:

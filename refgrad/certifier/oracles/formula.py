@@ -3,10 +3,12 @@
 Neither the rule's dtypes nor the point's conditioning excuse anything here.
 """
 
+from itertools import dropwhile
+
 import numpy as np
 
 from refgrad.certifier.oracles import tolerances as tol
-from refgrad.certifier.oracles.autodiff import Truth
+from refgrad.certifier.oracles.autodiff import Truth, resolves
 from refgrad.certifier.oracles.turn import Ruling, Turn, differs
 from refgrad.certifier.tracing.layout import Leaf, Vector, Vectors, largest
 from refgrad.certifier.tracing.measures import blockwise, distance, scale_of
@@ -24,17 +26,11 @@ def resolution(turn: Turn, leaf: Leaf) -> float:
 
 def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
     claim, expected = turn.claim[:, leaf.span], truth.expected[:, leaf.span]
-    slack = tol.formula_slack(leaf.eps)
-    suspects = judged & differs(leaf, claim, expected, slack)
-    if truth.hull:
-        suspects &= distance(claim, expected, leaf.limit) > truth.margin(leaf)
+    suspects = judged & _suspects(turn, truth, leaf)
     if not suspects.any():
         return Ruling(leaf, "formula", suspects, expected, resolution=resolution(turn, leaf))
-    if truth.sharp and not (turn.whole or turn.doubles.run_on):
-        plainly = suspects & _beyond_rounding(turn, leaf, expected, tol.PLAINLY)
-        if plainly.any():
-            wrong = suspects & _beyond_rounding(turn, leaf, expected, 1)
-            return Ruling(leaf, "formula", wrong, expected)
+    if truth.sharp and (ruling := _plainly_wrong(turn, leaf, expected, suspects)):
+        return ruling
 
     error, own = distance(claim, expected, leaf.limit), scale_of(expected)
     slack, typical = tol.formula_slack(turn.precision(leaf)), turn.typical(leaf)
@@ -63,6 +59,38 @@ def judge(turn: Turn, truth: Truth, leaf: Leaf, judged: Vector) -> Ruling:
         undecided=wrong & significant & blurred,
         reason=UNRESOLVED,
     )
+
+
+def plain_faults(turn: Turn, truth: Truth) -> list[Ruling]:
+    """Among many arrays, those so wrong that the others need not be simulated. Finite differences
+    must resolve the gradient of the first by itself, since it might be mere noise."""
+    if len(turn.trial.inputs.leaves) <= tol.DIRECTIONS or not truth.vouched or truth.blind.any():
+        return []
+    spans = ((leaf, truth.expected[:, leaf.span]) for leaf in turn.trial.inputs)
+    apart = [(x, rows) for x, rows in spans if differs(x, turn.got[:, x.span], rows).any()]
+    if not (apart and turn.doubles.formula):
+        return []
+    found = (_plainly_wrong(turn, x, rows, _suspects(turn, truth, x)) for x, rows in apart)
+    faults = (ruling for ruling in found if ruling and is_faithful(turn, ruling))
+    noise = tol.NUDGE * largest(truth.expected)
+    rest = dropwhile(lambda ruling: not resolves(turn, truth.expected, ruling.leaf), faults)
+    return [ruling for ruling in rest if largest(ruling.expected) > noise]
+
+
+def _suspects(turn: Turn, truth: Truth, leaf: Leaf) -> Vector:
+    claim, expected = turn.claim[:, leaf.span], truth.expected[:, leaf.span]
+    suspects = differs(leaf, claim, expected, tol.formula_slack(leaf.eps))
+    if truth.hull:
+        suspects &= distance(claim, expected, leaf.limit) > truth.margin(leaf)
+    return suspects
+
+
+def _plainly_wrong(turn: Turn, leaf: Leaf, expected: Vectors, suspects: Vector) -> Ruling | None:
+    if turn.whole or turn.doubles.run_on:
+        return None
+    if not np.any(suspects & _beyond_rounding(turn, leaf, expected, tol.PLAINLY)):
+        return None
+    return Ruling(leaf, "formula", suspects & _beyond_rounding(turn, leaf, expected, 1), expected)
 
 
 def _beyond_rounding(turn: Turn, leaf: Leaf, expected: Vectors, times: float) -> Vector:

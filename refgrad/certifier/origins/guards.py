@@ -129,7 +129,7 @@ class _Search:
         return float(gains.max() / self.error) if np.all(gains > -self.error) else 0.0
 
     def iteration(self, spot: Spot) -> tuple[int, ...]:
-        """That of each loop in which the step does most harm."""
+        """That of each loop, if in one of them the step does most of its harm."""
         spans = [(0, length) for length in lengths(spot)]
         for n in range(len(spans)):
             while (span := spans[n])[1] - span[0] > 1:
@@ -138,7 +138,8 @@ class _Search:
                     [(span[0], middle), (middle, span[1])],
                     key=lambda half: self.share([spot], [*spans[:n], half, *spans[n + 1 :]]),
                 )
-        return tuple(start for start, _ in spans)
+        most = bool(spans) and self.share([spot], spans) > self.share([spot]) / 2
+        return tuple(start for start, _ in spans) if most else ()
 
     def _slopes(self, chosen: Sequence[Spot], spans: Sequence[tuple[int, int]] = ()) -> Vector:
         guards, outputs, on = self.guards, self.guards.trial.outputs, self.start ^ set(chosen)
