@@ -54,6 +54,7 @@ def test_a_nan_in_the_result_is_located_too():
     assert certificate.verdict == "inconclusive"
     assert certificate.origin.summary == "log(-1) is NaN"
     assert "return jnp.sum(jnp.log(x - 2))" in str(certificate)
+    assert refgrad.certify(loss, (f32([3, 2]),)).origin.summary == "log(0) is -inf"
 
 
 def test_a_nan_that_persists_is_named_at_its_first_iteration(monkeypatch):

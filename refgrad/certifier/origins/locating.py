@@ -65,9 +65,8 @@ class Locator:
         traced = nans.origin(trial, cotangent, result, found.index or (), found.check == "eager")
         if not traced:
             return None
-        return traced[
-            0
-        ], lambda other: self._leaf(other) in traced[1] and not np.isfinite(other.got)
+        origin, reached = traced
+        return origin, lambda other: self._leaf(other) in reached and not np.isfinite(other.got)
 
     def _only_rule(self, found: Finding) -> Found:
         subject, leaf = self.trial.subject, self._leaf(found)
@@ -84,7 +83,7 @@ class Locator:
 
     def _guard(self, found: Finding) -> Found:
         leaf = self._leaf(found)
-        if not (leaf and found.check == "gradient" and found.cotangent):
+        if not (leaf and found.check == "gradient" and found.cotangent and np.isfinite(found.got)):
             return None
         cotangent = self.trial.outputs.pack(found.cotangent, dual=True)
         return self._with_upstream(self._guards.origin(cotangent, *_entry(leaf, found)))
@@ -112,9 +111,10 @@ class Locator:
 
 
 def undefined(trial: Trial) -> Origin | None:
-    """The origin of a NaN, or else of an infinity, that has left the verdict open."""
+    """The origin of a NaN, or of a result that is all infinite, that has left the verdict open."""
     _, gradients, results = trial.run_rule(trial.cotangents[0])
-    for mark in (np.isnan, np.isinf):
+    overflowed = not any(np.isfinite(np.asarray(y)).any() for y in results)  # and is no mere mask
+    for mark in (np.isnan, np.isinf) if overflowed else (np.isnan,):
         for n, y in enumerate([*results, *gradients]):
             if (marked := mark(np.asarray(y))).any():
                 index = tuple(np.argwhere(marked)[0].tolist())
