@@ -48,7 +48,7 @@ def test_static_arguments_stay_static_and_keyword_arrays_are_differentiated():
 
     kwargs = {"shift": {"shape": "3"}}
     (case,) = testing.cases(shifted, args=["3", {"value": 0.5}], kwargs=kwargs, dtypes="f64")
-    with pytest.raises(AssertionError, match=r"float64.*\n.*argument 2"):
+    with pytest.raises(AssertionError, match=r"(?s)float64.*gradient of shift \(argument 2\)"):
         case.check()
 
 
